@@ -10,6 +10,7 @@ from sigmatower.program.values import (
     branch,
     by_precision,
     copysign,
+    equal,
     select,
     stand_in,
     walk,
@@ -24,20 +25,27 @@ def tangents(
     """The derivatives of `values` along `seeds`, looking no deeper than those and `fixed`."""
     found = dict(seeds)
     for value in _active(values, seeds, fixed):
-        moved = [found.get(arg, ZERO) for arg in value.args]
-        if value.op in ("select", "branch"):
-            # Choosing between whole tangents keeps an overflow in the other branch out.
-            found[value] = (select if value.op == "select" else branch)(value.args[0], *moved[1:])
-        elif value.op == "by_precision":
-            found[value] = by_precision(*moved)
-        else:
-            terms = (_chain(value, i, t) for i, t in enumerate(moved) if t is not ZERO)
-            found[value] = sum(terms, ZERO)
+        found[value] = tangent(value, [found.get(arg, ZERO) for arg in value.args])
     return [found.get(value, ZERO) for value in values]
 
 
-def cotangents(seeds: Iterable[tuple[Value, Value]], inputs: Sequence[Value]) -> list[Value]:
-    """The gradient in `inputs` of Σ value·seed, with each seed held constant."""
+def tangent(value: Value, moved: Sequence[Value]) -> Value:
+    """The derivative of one operation, given those of its arguments."""
+    if value.op in ("select", "branch"):
+        # Choosing between whole tangents keeps an overflow in the other branch out.
+        return (select if value.op == "select" else branch)(value.args[0], *moved[1:])
+    if value.op == "by_precision":
+        return moved[0] if moved[0] is moved[1] else by_precision(*moved)
+    return sum((_chain(value, i, t) for i, t in enumerate(moved) if t is not ZERO), ZERO)
+
+
+def cotangents(
+    seeds: Iterable[tuple[Value, Value]], inputs: Sequence[Value], careful: bool = False
+) -> list[Value]:
+    """The gradient in `inputs` of Σ value·seed, with each seed held constant.
+
+    If `careful`, a seed of zero adds nothing, even through a derivative that is infinite or NaN.
+    """
     found: dict[Value, Value] = {}
     for value, seed in seeds:
         found[value] = found.get(value, ZERO) + seed
@@ -47,7 +55,10 @@ def cotangents(seeds: Iterable[tuple[Value, Value]], inputs: Sequence[Value]) ->
         if (seed := found.get(value, ZERO)) is not ZERO:
             for i, arg in enumerate(value.args):
                 if arg in active:
-                    found[arg] = found.get(arg, ZERO) + _chain(value, i, seed)
+                    term = _chain(value, i, seed)
+                    if careful and term is not seed and term is not ZERO:
+                        term = select(equal(seed, 0) & ~equal(term, term), 0, term)
+                    found[arg] = found.get(arg, ZERO) + term
     return [found.get(value, ZERO) for value in inputs]
 
 

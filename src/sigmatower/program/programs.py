@@ -32,6 +32,8 @@ class Program(Keyed):
     #: One entry per operand: 0 for a plain array, k for a stack of k.
     sizes: tuple[int, ...]
     results: tuple[Result, ...]
+    #: Whether its `vjp` keeps a gradient of zero at zero where a derivative is not finite.
+    careful: bool = False
 
     @cached_property
     def values(self) -> list[Value]:
@@ -67,18 +69,25 @@ def tower(function: Formula, n: int) -> Program:
 
 
 @recipe
+def careful(program: Program) -> Program:
+    """The same results, of which one that is unused or discarded adds nothing to a gradient."""
+    return Program(program.sizes, program.results, careful=True)
+
+
+@recipe
 def vjp(program: Program, wanted: tuple[int, ...], given: tuple[int, ...]) -> Program:
     """(*operands, *gradients of the results `given`) to the gradients of the operands `wanted`."""
     seed_sizes = tuple(program.results[i].size for i in given)
     outputs = [value for i in given for value in program.results[i].values]
     seeds = zip(outputs, operands(seed_sizes, len(program.sizes)), strict=True)
     inputs = [operand(i, program.sizes[i]) for i in wanted]
-    found = iter(cotangents(seeds, [value for values in inputs for value in values]))
+    flat = [value for values in inputs for value in values]
+    found = iter(cotangents(seeds, flat, program.careful))
     results = (
         Result(tuple(next(found) for _ in values), program.sizes[i] > 0, like=i)
         for i, values in zip(wanted, inputs, strict=True)
     )
-    return Program(program.sizes + seed_sizes, tuple(results))
+    return Program(program.sizes + seed_sizes, tuple(results), program.careful)
 
 
 @recipe
@@ -102,4 +111,4 @@ def _along(program: Program, seeds: dict[Value, Value], seed_sizes: tuple[int, .
         Result(tuple(next(found) for _ in result.values), result.stacked, result.like)
         for result in program.results
     )
-    return Program(program.sizes + seed_sizes, tuple(results))
+    return Program(program.sizes + seed_sizes, tuple(results), program.careful)

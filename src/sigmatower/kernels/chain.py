@@ -3,8 +3,11 @@
 A row's features are flat, so reshaping them is free. A step that needs a shape carries its own.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
 
 from sigmatower.kernels.layout import Shape
 from sigmatower.program.programs import Program
@@ -34,6 +37,15 @@ class Apply(NamedTuple):
     axes: tuple[int, ...] = ()
     #: A maximum is a constant to every gradient. With a NaN among its terms it may be anything.
     reduction: Literal["sum", "max"] = "sum"
+
+    @property
+    def shape(self) -> Shape:
+        """The features before any is reduced."""
+        return np.broadcast_shapes(*self.shapes)
+
+    @property
+    def terms(self) -> int:
+        return math.prod(self.shape)
 
 
 class Linear(NamedTuple):

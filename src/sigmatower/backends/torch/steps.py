@@ -1,0 +1,125 @@
+"""Run a chain on tensors one step at a time: on any device, under any transform."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sigmatower.backends.torch import op
+from sigmatower.backends.torch.launch import empty
+from sigmatower.kernels import stepwise
+from sigmatower.kernels.chain import Apply, Chain, Gather, Unstack
+from sigmatower.kernels.layout import Shape
+from sigmatower.kernels.selections import Selection
+from sigmatower.program.programs import Program
+
+# Elements in a step's result when there is no gradient to keep it whole for.
+_LARGEST_BATCH = 1 << 22
+
+
+class _Torch:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def here(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """A product takes a number from the host by value, where a copy would make it wait."""
+        if x.device == self.device:
+            return x.to(dtype)
+        return torch.ones((), dtype=dtype, device=self.device) * x.to(dtype).reshape(())
+
+    def apply(self, program: Program, operands: Sequence[Tensor], dtype: str) -> Tensor:
+        first = operands[0]
+        if first.dtype != getattr(torch, dtype) or first.device != self.device:
+            first = self.here(first, getattr(torch, dtype))
+        return op.run(program.key, [first, *operands[1:]])[0]
+
+    def linear(self, x: Tensor, weight: Tensor, singular: bool) -> Tensor:
+        with torch.autocast(self.device.type if x.is_cuda else "cpu", enabled=False):
+            return torch.nn.functional.linear(x, weight)
+
+    def largest(self, x: Tensor, axes: Shape) -> Tensor:
+        return x.detach().amax(axes)
+
+    def permute(self, x: Tensor, axes: Shape) -> Tensor:
+        return x.permute(axes)
+
+    def concatenate(self, pieces: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(pieces), -1)
+
+    def take(self, x: Tensor, selection: Selection) -> Tensor:
+        # A tensor made under a trace or a transform must not outlive it.
+        index = (_kept_index if op.is_plain(()) else _index)(selection, x.device)
+        return x.gather(-1, index.expand(*x.shape[:-1], -1))
+
+    def zeros(self, shape: Shape, dtype: str) -> Tensor:
+        return torch.zeros(shape, dtype=getattr(torch, dtype), device=self.device)
+
+
+def _index(selection: Selection, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # it may be saved for a backward pass later
+        return torch.tensor(selection.index, device=device)
+
+
+_kept_index = functools.lru_cache(256)(_index)
+
+
+def whole(chain: Chain, arrays: Sequence[Tensor], rows: int) -> list[Tensor]:
+    """All rows at once."""
+    library = _Torch(next((x.device for x in arrays if not x.is_cpu), arrays[0].device))
+    if library.device.type != "cpu":
+        moved = {i for step in chain.steps if not isinstance(step.op, Apply) for i in step.inputs}
+        arrays = [library.here(x, x.dtype) if i in moved else x for i, x in enumerate(arrays)]
+    outputs = stepwise.run(chain, arrays, rows, library)
+    return [
+        y.clone(memory_format=torch.contiguous_format) if shared else y
+        for y, shared in zip(outputs, _aliased(chain), strict=True)
+    ]
+
+
+@functools.lru_cache(512)
+def _aliased(chain: Chain) -> list[bool]:
+    """For each output, whether it may be a view, or be saved for the gradient of a later step."""
+    read = {index for step in chain.steps for index in step.inputs}
+    views = {step.output for step in chain.steps if isinstance(step.op, Gather | Unstack)}
+    return [index in read or index in views for index in chain.outputs]
+
+
+def batched(chain: Chain, arrays: Sequence[Tensor], rows: int) -> list[Tensor]:
+    """A few rows at a time, so that memory is bounded. For plain tensors that need no gradient."""
+    batch = max(1, _LARGEST_BATCH // _row_elements(chain))
+    if rows <= batch:
+        return whole(chain, arrays, rows)
+    slots = chain.slots
+    arrays = [
+        x.reshape(stepwise.shape_of(slot, rows)) if slot.per_row else x
+        for x, slot in zip(arrays, slots, strict=False)
+    ]
+    outputs = [
+        empty(stepwise.shape_of(slots[i], rows), getattr(torch, slots[i].dtype))
+        for i in chain.outputs
+    ]
+    for start in range(0, rows, batch):
+        count = min(batch, rows - start)
+        inputs, targets = (
+            [
+                x.narrow(-2, start, count) if slots[i].per_row else x
+                for i, x in zip(indices, side, strict=True)
+            ]
+            for indices, side in ((chain.inputs, arrays), (chain.outputs, outputs))
+        )
+        results = stepwise.run(chain, inputs, count, _Torch(arrays[0].device))
+        for target, result in zip(targets, results, strict=True):
+            target.copy_(result)
+    return outputs
+
+
+@functools.lru_cache(512)
+def _row_elements(chain: Chain) -> int:
+    """The most elements that a step makes for each row."""
+    made = (
+        (slot.size or 1) * (step.op.terms if isinstance(step.op, Apply) else slot.width)
+        for step in chain.steps
+        if (slot := chain.slots[step.output]).per_row
+    )
+    return max([1, *made])

@@ -11,14 +11,15 @@ has. Channel k of a value f is Bₖ(∂)f. The channels of a product need no oth
 import functools
 import itertools
 import math
-from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict, deque
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import TypeAlias
 
-from sigmatower.algebra.operators import Monomial, Polynomial
+from sigmatower.algebra.operators import Monomial, Polynomial, Terms
 from sigmatower.program.recipes import Keyed, recipe
+from sigmatower.program.values import walk
 
 MOST_CHANNELS = 6000
 MOST_PRODUCTS = 50_000
@@ -63,23 +64,38 @@ class Channels:
     def _index(self) -> dict[Monomial, int]:
         return {pivot: k for k, pivot in enumerate(self.basis)}
 
-    def weights(self, polynomial: Polynomial) -> list[tuple[int, float]]:
+    def weights(self, polynomial: Terms) -> list[tuple[int, float]]:
         """A requested polynomial as a combination of channels."""
-        return [(self._index[m], c) for m, c in polynomial.items() if m in self._index]
+        return [(self._index[m], c) for m, c in polynomial if m in self._index]
 
-    def slopes(self, dimension: int) -> list[list[float]]:
-        """The `sloped` channels of each input column: the coefficient of ξ_d in Bₖ."""
+    def slopes(self, variables: Sequence[int], wanted: Container[int]) -> dict[int, list[float]]:
+        """The channels of these variables that are not all zero: the coefficient of ξᵥ in Bₖ."""
         basis = list(self.basis.values())
-        return [[basis[k].get((d,), 0.0) for d in range(dimension)] for k in self.algebra.sloped]
+        found = {k: [basis[k].get((v,), 0.0) for v in variables] for k in self.algebra.sloped}
+        return {k: slopes for k, slopes in found.items() if k in wanted and any(slopes)}
+
+    def behind(self, wanted: Iterable[int]) -> set[int]:
+        """These channels, and those that their products are made of."""
+        factors = defaultdict(list)
+        for k, i, j, _, _ in self.algebra.products:
+            factors[k] += i, j
+        return set(walk([0, *wanted], factors.__getitem__))
+
+    def beyond(self, variables: int) -> list[bool]:
+        """Which channels are zero for any function of the variables that have a bit here."""
+        return [
+            not any(all(variables >> v & 1 for v in monomial) for monomial in polynomial)
+            for polynomial in self.basis.values()
+        ]
 
 
-def channels(polynomials: Iterable[Polynomial]) -> Channels:
-    return _channels(tuple(tuple(polynomial.items()) for polynomial in polynomials))
+def channels(polynomials: Iterable[Terms]) -> Channels:
+    return _channels(tuple(polynomials))
 
 
 @functools.lru_cache(64)
-def _channels(requested: tuple[tuple[tuple[Monomial, float], ...], ...]) -> Channels:
-    exact = _reduce({m: Fraction(c) for m, c in items} for items in requested)
+def _channels(requested: tuple[Terms, ...]) -> Channels:
+    exact = _apart([{m: Fraction(c) for m, c in terms} for terms in requested])
     basis = {pivot: exact[pivot] for pivot in sorted(exact, key=lambda m: (len(m), m))}
     index = {pivot: k for k, pivot in enumerate(basis)}
     numbers: dict[Fraction, int] = {}
@@ -100,6 +116,32 @@ def _channels(requested: tuple[tuple[tuple[Monomial, float], ...], ...]) -> Chan
         algebra(len(basis), order, tuple(products), sloped),
         {pivot: {m: float(c) for m, c in p.items()} for pivot, p in basis.items()},
         tuple(map(float, numbers)),
+    )
+
+
+def _apart(requested: list[_Exact]) -> dict[Monomial, _Exact]:
+    """A reduced basis in which no operator is made of terms that it has no part in.
+
+    ∂x + ∂y beside ∂y - ∂z⁴ would be the sum of ∂x + ∂z⁴ and ∂y - ∂z⁴, and lose its digits where
+    the fourth derivative is large. Such a row is cut in two.
+    """
+    extra: list[_Exact] = []
+    while True:
+        basis, count = _reduce(map(dict, requested + extra)), len(extra)
+        for pivot, row in basis.items():
+            for polynomial in requested if len(row) > 1 and len(requested) > 1 else ():
+                if _divides(pivot, polynomial):
+                    own = {m: c for m, c in row.items() if _divides(m, polynomial)}
+                    extra += [own] * (len(own) < len(row))
+        if len(extra) == count:
+            return basis
+
+
+def _divides(monomial: Monomial, polynomial: _Exact) -> bool:
+    """Whether the monomial is in the polynomial, or in one of its derivatives."""
+    return monomial in polynomial or any(
+        len(other) > len(monomial) and all(other.count(v) >= monomial.count(v) for v in monomial)
+        for other in polynomial
     )
 
 

@@ -1,33 +1,56 @@
-"""The program that carries channels through an elementwise expression."""
+"""The programs that carry channels through a pointwise expression."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
 
 from sigmatower.algebra.channels import Algebra
-from sigmatower.algebra.taylor import Jet, Taylor
+from sigmatower.algebra.taylor import Taylor
 from sigmatower.program.programs import Program, Result, operand
 from sigmatower.program.recipes import recipe
 from sigmatower.program.serial import Serial, deserialise
 from sigmatower.program.values import ZERO, Value
 
+#: The channels that each array of one jet holds. Its other channels are zero.
+Parts: TypeAlias = tuple[tuple[int, ...], ...]
+
 
 @recipe
-def lifted(
+def carried(
     algebra: Algebra,
     expression: Serial,
+    jets: tuple[Parts, ...],
     sizes: tuple[int, ...],
-    jets: tuple[tuple[int, int | None], ...],
+    wanted: tuple[int, ...],
 ) -> Program:
-    """Operands of these `sizes`, then the algebra's numbers if it has any, to a stack of channels.
+    """The `wanted` channels of an expression in which operand i stands for jet i.
 
-    In the expression, component 0 of an operand listed in `jets` stands for a whole jet. The entry
-    (i, None) says that operand i is its stack of channels. (i, j) is an affine function of the
-    point: operand i is its value, and operand j the channels `algebra.sloped`.
+    The program's operands are the jets' parts, and then the algebra's numbers if they are needed.
     """
+    arrays = (operand(i, size) for i, size in enumerate(sizes))
+    inputs = {}
+    for i, parts in enumerate(jets):
+        held = {k: x for part in parts for k, x in zip(part, next(arrays), strict=True)}
+        inputs[operand(i)[0]] = [held.get(k, ZERO) for k in range(algebra.size)]
     taylor = Taylor(algebra, operand(len(sizes), algebra.numbers))
-    inputs: dict[Value, Jet] = {}
-    for i, j in jets:
-        channels = operand(i, sizes[i])
-        if j is not None:
-            slopes = dict(zip(algebra.sloped, operand(j, sizes[j]), strict=True))
-            channels += tuple(slopes.get(k, ZERO) for k in range(1, algebra.size))
-        inputs[channels[0]] = channels
-    result = Result(tuple(taylor.lift([deserialise(expression)], inputs)[0]), stacked=True)
-    return Program(sizes + (algebra.numbers,) * bool(algebra.numbers), (result,))
+    (jet,) = taylor.lift([deserialise(expression)], inputs)
+    numbers = (
+        (algebra.numbers * (algebra.numbers > 1),) if algebra.numbers and len(wanted) > 1 else ()
+    )
+    return _stack(sizes + numbers, [jet[k] for k in wanted])
+
+
+@recipe
+def components(program: Program, picked: tuple[int, ...]) -> Program:
+    return _stack(program.sizes, [program.values[i] for i in picked])
+
+
+@recipe
+def restacking(sizes: tuple[int, ...], picked: tuple[tuple[int, int] | None, ...]) -> Program:
+    """A stack of these (operand, component) pairs, with a zero for None."""
+    arrays = [operand(i, size) for i, size in enumerate(sizes)]
+    return _stack(sizes, [arrays[pick[0]][pick[1]] if pick else ZERO for pick in picked])
+
+
+def _stack(sizes: tuple[int, ...], values: Sequence[Value]) -> Program:
+    """One channel is a plain array."""
+    return Program(sizes, (Result(tuple(values), stacked=len(values) > 1),))

@@ -11,6 +11,8 @@ from typing import Any, TypeAlias
 #: The columns to differentiate in, sorted: (0, 1, 1) is ∂₀∂₁².
 Monomial: TypeAlias = tuple[int, ...]
 Polynomial: TypeAlias = dict[Monomial, float]
+#: A polynomial's items, which can be hashed.
+Terms: TypeAlias = tuple[tuple[Monomial, float], ...]
 
 HIGHEST_OPERATOR_ORDER = 16
 _MOST_TERMS = 300_000

@@ -1,6 +1,6 @@
 """Carry channels through a symbolic expression.
 
-A jet is a list of values, one per channel. With δ = z - z₀ its part past channel 0, δ vanishes
+Here a jet is a list of values, one per channel. With δ = z - z₀ its part past channel 0, δ vanishes
 beyond the algebra's order, so σ(z) = Σ σ⁽ᵐ⁾(z₀)·δᵐ/m! is a finite sum.
 """
 
@@ -10,21 +10,21 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from sigmatower.algebra.channels import Algebra
-from sigmatower.program.calculus import PIECEWISE_CONSTANT
+from sigmatower.program.calculus import PIECEWISE_CONSTANT, tangent
 from sigmatower.program.formula import expansion
 from sigmatower.program.values import (
     ONE,
     ZERO,
     Scalar,
     Value,
-    copysign,
     node,
     select,
     stand_in,
     walk,
 )
 
-Jet: TypeAlias = Sequence[Value]
+#: The value of each channel.
+Series: TypeAlias = Sequence[Value]
 
 
 class Taylor:
@@ -33,10 +33,10 @@ class Taylor:
     def __init__(self, algebra: Algebra, numbers: Sequence[Value] = ()) -> None:
         self._algebra, self._numbers = algebra, numbers
 
-    def constant(self, value: Value) -> Jet:
+    def constant(self, value: Value) -> Series:
         return [value] + [ZERO] * (self._algebra.size - 1)
 
-    def lift(self, values: Sequence[Value], inputs: Mapping[Value, Jet]) -> list[Jet]:
+    def lift(self, values: Sequence[Value], inputs: Mapping[Value, Series]) -> list[Series]:
         """The jets of `values`, given those of their `inputs`."""
         jets = dict(inputs)
         for value in walk(values, lambda v: () if v in inputs else v.args):
@@ -44,7 +44,7 @@ class Taylor:
                 jets[value] = self._step(value, [jets[arg] for arg in value.args])
         return [jets[value] for value in values]
 
-    def multiply(self, a: Jet, b: Jet) -> Jet:
+    def multiply(self, a: Series, b: Series) -> Series:
         # Terms with the same coefficient are added first, and multiplied by it once.
         groups: dict[tuple[int, int, int | None], Value] = defaultdict(lambda: ZERO)
         square = all(x is y for x, y in zip(a, b, strict=True))
@@ -62,7 +62,7 @@ class Taylor:
             product[k] += multiple * (ONE if number is None else self._numbers[number]) * total
         return product
 
-    def series(self, z: Jet, coefficient: Callable[[int], Scalar]) -> Jet:
+    def series(self, z: Series, coefficient: Callable[[int], Scalar]) -> Series:
         """Σ coefficient(m)·δᵐ over m ≥ 1."""
         powers = [self.constant(ONE), [ZERO, *z[1:]]]
         total = self.constant(ZERO)
@@ -73,25 +73,21 @@ class Taylor:
             total = [t + factor * p for t, p in zip(total, powers[m], strict=True)]
         return total
 
-    def _step(self, value: Value, args: list[Jet]) -> Jet:
+    def _step(self, value: Value, args: list[Series]) -> Series:
         """One operation. Channel 0 is always the operation itself, on the arguments' channel 0."""
         at = node(value.op, *(jet[0] for jet in args), data=value.data)
+        if value.op == "without":  # a mask of channels that are zero whatever the tower gives
+            return [x if m is ZERO else select(m > 0, 0, x) for x, m in zip(*args, strict=True)]
         moving = [any(channel is not ZERO for channel in jet[1:]) for jet in args]
         if not any(moving) or value.op in PIECEWISE_CONSTANT:
             return self.constant(at)
         a, b = args[0], args[min(1, len(args) - 1)]
-        jet: Jet
+        jet: Series
         match value.op:
-            case "add":
-                jet = _add(a, b)
             case "mul":
                 jet = self.multiply(a, b)
             case "fma":
                 jet = _add(args[2], self.multiply(a, b))
-            case "neg":
-                jet = _times(-ONE, a)
-            case "abs" | "copysign":
-                jet = _times(copysign(1, a[0]) * copysign(1, at), a)
             case "div":
                 # a/b = q + (δa - q·δb)/b. Powers of δb/b₀ stay in range; those of 1/b₀ may not.
                 inverse = 1 / b[0]
@@ -100,12 +96,6 @@ class Taylor:
                 jet = self.multiply(rest, [ONE, *geometric[1:]])
             case "sqrt":
                 jet = self.series(_times(1 / a[0], a), lambda m: at * _half_binomial(m))
-            case "select" | "branch":
-                jet = [select(a[0], yes, no) for yes, no in zip(b, args[2], strict=True)]
-            case "by_precision":
-                jet = [x if x is y else node(value.op, x, y) for x, y in zip(a, b, strict=True)]
-            case "stand_in":
-                jet = b
             case "call" if any(moving[1:]):
                 # Each argument is sealed, or a sum in the formula would fuse with its factors.
                 sealed = {stand_in(x[0], x[0], tag=object()): x for x in args}
@@ -115,19 +105,16 @@ class Taylor:
                 jet = self.series(
                     a, lambda m: function(a[0], n + m, *at.args[1:]) * (1 / math.factorial(m))
                 )
-            case _:
-                raise NotImplementedError(
-                    f"the operation {value.data or value.op!r} has no derivative: it is part of a "
-                    "formula, whose parameters must not depend on the point"
-                )
+            case _:  # the others are linear wherever they have a derivative
+                jet = [tangent(at, moved) for moved in zip(*args, strict=True)]
         return [at, *jet[1:]]
 
 
-def _add(a: Jet, b: Jet) -> Jet:
+def _add(a: Series, b: Series) -> Series:
     return [x + y for x, y in zip(a, b, strict=True)]
 
 
-def _times(factor: Value, jet: Jet) -> Jet:
+def _times(factor: Value, jet: Series) -> Series:
     return [factor * channel for channel in jet]
 
 

@@ -62,15 +62,20 @@ def cotangents(
     return [found.get(value, ZERO) for value in inputs]
 
 
+def differentiated(value: Value) -> Sequence[Value]:
+    """The arguments that a derivative passes through."""
+    if value.op in PIECEWISE_CONSTANT:
+        return ()
+    return value.args[1:] if value.op in ("stand_in", "select", "branch") else value.args
+
+
 def _active(
     values: Iterable[Value], inputs: Collection[Value], fixed: Collection[Value] = ()
 ) -> list[Value]:
     """The operations between `inputs` and `values` that a derivative passes through, in order."""
 
     def children(value: Value) -> Sequence[Value]:
-        if value in inputs or value in fixed or value.op in PIECEWISE_CONSTANT:
-            return ()
-        return value.args[1:] if value.op == "stand_in" else value.args
+        return () if value in inputs or value in fixed else differentiated(value)
 
     reached, order = set(inputs), []
     for value in walk(values, children):

@@ -1,0 +1,168 @@
+"""From a graph to a plan: choose the channels, merge pointwise nodes, and cut the steps into chains."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sigmatower.algebra.channels import Channels, channels
+from sigmatower.jets import functions, graph, needs
+from sigmatower.jets.graph import Node
+from sigmatower.jets.lowering import Foreign, Lowering, Part
+from sigmatower.kernels.chain import Chain, Step, keyed
+from sigmatower.program.values import walk
+
+# Nodes times (channels + products) in one program. Past this, compiling costs more than it saves.
+_LARGEST_PROGRAM = 2500
+
+
+class Stage(NamedTuple):
+    """A chain on one set of rows, or a foreign function. Its arrays are numbered as the plan's."""
+
+    work: Chain | Foreign
+    rows: int | None
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+@dataclass(eq=False)
+class Plan:
+    channels: Channels
+    #: The arrays to start from: the place of an input, a `Table`, or a node whose value is known.
+    sources: dict[int, Hashable]
+    stages: list[Stage]
+    #: The array of each root, of shape (rows, width).
+    outputs: tuple[int, ...]
+    #: The tables as a front end's arrays, by device.
+    constants: dict[Hashable, dict[int, Any]] = field(default_factory=dict)
+
+
+numbers_in = functools.lru_cache(256)(needs.numbers_in)
+
+
+@functools.lru_cache(256)
+def plan(roots: tuple[Node, ...], numbers: tuple[float, ...], known: frozenset[Node]) -> Plan:
+    """How to compute the values of the roots. `numbers` are those that `numbers_in` names."""
+    given = dict(zip(numbers_in(roots), numbers, strict=True))
+    carried = channels(needs.operators([graph.value(root) for root in roots], given))
+    leaves = {}
+
+    def read(node: Node, args: tuple[Node, ...]) -> Node | None:
+        new = _combination(node.data, args[0], carried) if node.op == "derivative" else None
+        if node in known:
+            leaves[new or graph.with_args(node, args)] = node
+        return new
+
+    results = graph.rebuilt([graph.value(root) for root in roots], read)
+    wanted = _wanted(results, carried, leaves)
+    leaves = {new: old for new, old in leaves.items() if wanted.get(new) == {0}}
+    lowering = Lowering(carried)
+    for group in _groups(results, wanted, leaves, carried):
+        node = group[-1]
+        if node in leaves:
+            lowering.parts[node] = [Part(lowering.source(leaves[node], node), (0,))]
+        else:
+            lowering.lower(group, wanted[node])
+    outputs = tuple(lowering.stacked(result, (0,), result) for result in results)
+    singular = any(result.singular for result in results)
+    stages = _stages(lowering, outputs, singular)
+    used = {*outputs, *(slot for stage in stages for slot in stage.inputs)}
+    return Plan(carried, {i: s for i, s in lowering.sources.items() if i in used}, stages, outputs)
+
+
+def _combination(polynomials: Sequence[Any], node: Node, carried: Channels) -> Node:
+    """These derivatives of a node, as sums of its channels."""
+    terms = [carried.weights(polynomial) for polynomial in polynomials]
+    read = tuple(sorted({k for own in terms for k, _ in own})) or (0,)
+    place, longest = {k: i for i, k in enumerate(read)}, max([1, *map(len, terms)])
+    index, weights = np.full((len(terms), longest), -1), np.ones((len(terms), longest))
+    for row, own in enumerate(terms):
+        for column, (k, weight) in enumerate(own):
+            index[row, column], weights[row, column] = place[k], weight
+    every = graph.make("channels", (node,), (*node.shape, len(read)), node.dtype, read)
+    found = graph.gather([every], np.where(index < 0, -1, graph.places(every)[..., index]))
+    if (weights != 1).any():
+        found = functions.multiply(found, graph.constant(weights, node.dtype))
+    return graph.reshape(graph.reduced(found, (-1,)), (*node.shape, len(terms)))
+
+
+def _wanted(roots: list[Node], carried: Channels, known: Collection[Node]) -> dict[Node, set[int]]:
+    """The channels of each node that the roots need. Each node comes before its arguments."""
+    wanted: dict[Node, set[int]] = defaultdict(set, {root: {0} for root in roots})
+    found = {}
+    for node in reversed(graph.in_order(roots)):
+        if node in wanted:
+            found[node] = own = wanted[node]
+            if node not in known or own != {0}:
+                passed, active = (
+                    carried.behind(node.data) if node.op == "channels" else own,
+                    node.active,
+                )
+                for arg in node.args:
+                    wanted[arg] |= passed if arg.variables and arg in active else {0}
+    return found
+
+
+def _groups(
+    roots: list[Node], wanted: dict[Node, set[int]], leaves: Collection[Node], carried: Channels
+) -> list[list[Node]]:
+    """The nodes in order, each after the pointwise nodes that are computed inside its step."""
+    most = max(3, _LARGEST_PROGRAM // (carried.algebra.size + len(carried.algebra.products)))
+    groups: dict[Node, list[Node]] = {}
+    users: dict[Node, set[Node]] = defaultdict(set)
+    for node in wanted:
+        step = node
+        if (
+            node.op == "pointwise"
+            and len(users[node]) == 1
+            and not (node in roots or node in leaves)
+        ):
+            (user,) = users[node]
+            like = user if user.op == "pointwise" else user.args[0]
+            alike = (node.shape, node.dtype, node.rows) == (like.shape, like.dtype, like.rows)
+            fits = user.op in ("pointwise", "sum", "max") and len(groups[user]) < most
+            step = user if alike and fits and wanted[node] <= wanted[user] else node
+        groups.setdefault(step, []).append(node)
+        for arg in () if node in leaves else node.args:
+            users[arg].add(step)
+    return [group[::-1] for group in reversed(groups.values())]
+
+
+def _stages(lowering: Lowering, outputs: tuple[int, ...], singular: bool) -> list[Stage]:
+    """Each foreign step ends a chain, and a chain has one set of rows."""
+    making = {step.output: step for step in lowering.steps}
+    needed = set(walk(outputs, lambda slot: making[slot].inputs if slot in making else ()))
+    depth: dict[int, int] = defaultdict(int)
+    groups: dict[tuple[int, int | None, int], list[Step]] = defaultdict(list)
+    for step in (step for step in lowering.steps if step.output in needed):
+        level, rows = max(depth[slot] for slot in step.inputs), lowering.rows[step.output]
+        foreign = isinstance(step.op, Foreign)
+        depth[step.output] = level + foreign
+        groups[level, rows, step.output + 1 if foreign else 0].append(step)
+    if len(groups) == 2 and not any(key[2] for key in groups) and (0, None, 0) in groups:
+        shared = groups.pop((0, None, 0))  # what all rows share goes into the only chain
+        next(iter(groups.values()))[:0] = shared
+
+    stages = []
+    for key in sorted(groups, key=lambda key: (key[0], key[2], key[1] is not None)):
+        steps = groups[key]
+        made = [step.output for step in steps]
+        inputs = list(dict.fromkeys(slot for step in steps for slot in step.inputs))
+        if isinstance(steps[0].op, Foreign):
+            stages.append(Stage(steps[0].op, key[1], steps[0].inputs, tuple(made)))
+            continue
+        others = (step for own in groups.values() if own is not steps for step in own)
+        kept = sorted({*outputs, *(slot for step in others for slot in step.inputs)} & set(made))
+        inputs = [slot for slot in inputs if slot not in set(made)]
+        place = {slot: i for i, slot in enumerate(inputs + made)}
+        chain = keyed(
+            [lowering.slots[slot] for slot in place],
+            [Step(s.op, tuple(place[slot] for slot in s.inputs), place[s.output]) for s in steps],
+            [place[slot] for slot in kept],
+            singular,
+        )
+        stages.append(Stage(chain, key[1], tuple(inputs), tuple(kept)))
+    return stages

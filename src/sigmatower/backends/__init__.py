@@ -32,6 +32,8 @@ def _framework(z: Any) -> Any:
     """The module that serves `z`, or None for a symbolic or lifted value."""
     if type(z) in _COMMON:
         return numpy
+    if isinstance(z, (Value, Lifted)):  # first, since a lifted value may be a tensor too
+        return None
     if (torch := sys.modules.get("torch")) and isinstance(z, torch.Tensor):
         import sigmatower.backends.torch as for_torch
 
@@ -40,7 +42,7 @@ def _framework(z: Any) -> Any:
         import sigmatower.backends.jax as for_jax
 
         return for_jax
-    return None if isinstance(z, Value | Lifted) else numpy
+    return numpy
 
 
 def derivative(

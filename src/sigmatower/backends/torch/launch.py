@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from sigmatower.backends.torch.memory import start, stored
 from sigmatower.kernels import portable
 from sigmatower.kernels.cpu import threads
 from sigmatower.kernels.cpu.elementwise import Launch
@@ -53,8 +54,8 @@ def empty(shape: Shape, dtype: torch.dtype) -> Tensor:
     """
     tensor = torch.empty(shape, dtype=dtype, device=_CPU)
     if sys.platform == "linux" and (size := tensor.nbytes) >= _LARGE:
-        start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
-        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        page = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+        _libc().madvise(ctypes.c_void_p(page), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
     return tensor
 
 
@@ -99,6 +100,7 @@ def _plan(
         for placed, result in zip(launch.layout.results, program.results, strict=True)
     ]
     in_full = [(shape, dtype) for full, shape, dtype in results if full]
+    counts = [math.prod(placed.stored) for placed in launch.layout.operands]
 
     repeated = [
         (i, placed)
@@ -109,9 +111,9 @@ def _plan(
     def general(operands: Sequence[Tensor]) -> list[Tensor]:
         arrays = list(operands)
         for i, placed in copied:
-            arrays[i] = arrange(arrays[i], placed)
+            arrays[i] = arrange(stored(arrays[i]), placed)
         outputs = list(itertools.starmap(empty, in_full))
-        if sums := launch(*map(Tensor.data_ptr, arrays + outputs)):
+        if sums := launch(*map(start, arrays, counts), *map(Tensor.data_ptr, outputs)):
             filled, summed = iter(outputs), map(torch.from_numpy, sums)
             outputs = [
                 next(filled) if full else next(summed).type(dtype) for full, _, dtype in results
@@ -122,7 +124,7 @@ def _plan(
 
     def like_the_first(operands: Sequence[Tensor]) -> list[Tensor]:
         result = torch.empty_like(operands[0])
-        launch(*map(Tensor.data_ptr, operands), result.data_ptr())
+        launch(*map(start, operands, counts), result.data_ptr())
         return [result]
 
     size = math.prod(shapes[0]) * dtypes[0].itemsize

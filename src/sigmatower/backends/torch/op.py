@@ -2,7 +2,7 @@
 
 Its derivative is the same operator on the program's `vjp` or `jvp`, so every order follows.
 `torch.library.custom_op` and a plain `autograd.Function` return wrong numbers, with no error, under
-nested forward mode. Hence torch's private symbols, all of which are in this file.
+nested forward mode. Hence torch's private symbols.
 """
 
 import functools
@@ -50,6 +50,8 @@ def is_plain(tensors: Iterable[Tensor], or_cuda: bool = False) -> bool:
     for x in tensors:  # a generator would double the cost of a small call
         here = x.is_cpu or (or_cuda and x.is_cuda)
         if not (type(x) in _PLAIN_TYPES and here and torch._C._has_storage(x)):
+            return False
+        if x._is_zerotensor():  # it has no memory until the dispatcher gives it some
             return False
     return True
 

@@ -13,8 +13,18 @@ _idle: dict[int, list[NDArray[np.uint8]]] = {}
 _read_word = ctypes.c_size_t.from_address
 
 
+def address(array: NDArray[Any], dtype: np.dtype[Any], count: int) -> int:
+    """The gate for a caller's array: where `count` numbers of this dtype lie in a row."""
+    if array.dtype != dtype or array.size != count or not array.flags.c_contiguous:
+        raise ValueError(
+            f"expected {count} contiguous {dtype} values, got an array of {array.dtype} with shape "
+            f"{array.shape} and strides {array.strides}"
+        )
+    return address_of(array)
+
+
 def address_of(array: NDArray[Any]) -> int:
-    """`array.ctypes.data` without its microsecond: the word after the object's header."""
+    """For an array that was made to fit: `array.ctypes.data` without its microsecond."""
     return _read_word(id(array) + object.__basicsize__).value
 
 

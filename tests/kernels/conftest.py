@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from sigmatower.backends.torch import chains, launch
+from sigmatower.backends.torch import fused, launch
 from sigmatower.kernels.cpu import calls
 
 
@@ -33,12 +33,13 @@ def guarded(request, monkeypatch):
     def empty(shape, dtype):
         if not math.prod(shape):
             return torch.empty(shape, dtype=dtype)
-        return torch.from_numpy(allocate(math.prod(shape) * dtype.itemsize)).view(dtype).view(shape)
+        block = torch.from_numpy(allocate(math.prod(shape) * dtype.itemsize))
+        return block.view(dtype).view(shape).data  # not a view, so it may be changed in place
 
     monkeypatch.setattr(calls, "allocate", allocate)
-    monkeypatch.setattr(chains, "allocate", allocate)
+    monkeypatch.setattr(fused, "allocate", allocate)
     monkeypatch.setattr(launch, "empty", empty)
-    monkeypatch.setattr(chains, "empty", empty)
+    monkeypatch.setattr(fused, "empty", empty)
     monkeypatch.setattr(torch, "empty_like", lambda x, **_: empty(x.shape, x.dtype))
     return lambda x: empty(x.shape, x.dtype).copy_(x.detach()).requires_grad_(x.requires_grad)
 

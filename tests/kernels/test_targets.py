@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import sigmatower  # noqa: F401, for its formulas
-from sigmatower.kernels.cpu import elementwise, tiles
+from sigmatower.kernels.cpu import elementwise, moves, tiles
 from sigmatower.kernels.cpu.machine import HOST, TARGETS, assembly
 from sigmatower.program.recipes import build
 
@@ -21,15 +21,26 @@ def test_every_kind_of_kernel_compiles_to_vector_code(name, double):
     arithmetic = [
         elementwise.generate(build("derivative(softplus, 0)"), ["full"], [dtype], target)[0],
         elementwise.generate(gradient, ["full", "row", "full"], [dtype] * 3, target)[0],
-        tiles.apply(target, double, gradient, ["", "float64", ""], ["add", "sum"], 2),
-        tiles.product(target, double, 4, 3, True),
+        tiles.apply(
+            target,
+            double,
+            gradient,
+            ["tile", "float64", "tile", "tile", "lanes"],
+            ["store", "add"],
+            2,
+        ),
+        tiles.product(target, double, 4, 3, True, True),
+        tiles.outer(target, double, 4, 3, True, True),
+        moves.fold(target, double, "float64"),
+        moves.fold_lanes(target, double, "float32"),
+        moves.deposit(target, double, "float32"),
     ]
     for function in arithmetic:
         assert FUSED_MULTIPLY_ADD[name] in assembly(function, target)
     for mode in ("repeat", "zero", "store", "whole"):
-        assert "kernel:" in assembly(tiles.transpose(target, double, mode, 2), target)
+        assert "kernel:" in assembly(moves.transpose(target, double, mode, 2), target)
     for mode in ("repeat", "zero", "store"):
-        assert "kernel:" in assembly(tiles.interleave(target, double, mode, 2), target)
+        assert "kernel:" in assembly(moves.interleave(target, double, mode, 2), target)
 
 
 @pytest.mark.skipif(HOST.vector_bytes != 64, reason="the host's own kernels are tested anyway")

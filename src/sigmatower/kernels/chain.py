@@ -3,7 +3,9 @@
 A row's features are flat, so reshaping them is free. A step that needs a shape carries its own.
 """
 
+import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -56,6 +58,11 @@ class Linear(NamedTuple):
     #: The weight is stored as (outputs, inputs), or if this is true as (inputs, outputs).
     transposed: bool = False
 
+    @property
+    def strides(self) -> tuple[int, int]:
+        """Elements from one output's weights to the next, and from one input's to the next."""
+        return (1, self.outputs) if self.transposed else (self.inputs, 1)
+
 
 class Gather(NamedTuple):
     """Feature i is feature `index[i]` of the inputs laid end to end, or zero for -1.
@@ -97,6 +104,7 @@ class Chain(Keyed):
         return range(len(self.slots) - len(self.steps))
 
 
+_DTYPES = "float16", "bfloat16", "float32", "float64"
 _OPS = {op.__name__: op for op in (Apply, Linear, Gather, Unstack)}
 
 
@@ -113,8 +121,85 @@ def chain(
     outputs: tuple[int, ...],
     singular: bool,
 ) -> Chain:
-    made = (
-        Step(_OPS[name](*fields), inputs, output)
-        for output, (name, fields, inputs) in enumerate(steps, len(slots) - len(steps))
+    """Kernels trust a chain with their memory, and a key may come from a file: check it all."""
+    first, arrays = len(slots) - len(steps), tuple(Slot(*slot) for slot in slots)
+    if any(min(slot.size, slot.width) < 0 or slot.dtype not in _DTYPES for slot in arrays):
+        raise ValueError("a chain's arrays hold floating-point numbers, and no negative count")
+    if first < 1 or len(set(outputs) & set(range(first, len(slots)))) < max(len(outputs), 1):
+        raise ValueError("a chain has inputs, and outputs that are distinct results of its steps")
+    made = []
+    for output, (name, fields, inputs) in enumerate(steps, first):
+        made.append(Step(_OPS[name](*fields), inputs, output))
+        given = [arrays[i] for i in inputs if 0 <= i < output]
+        if not (0 < len(given) == len(inputs) and _fits(made[-1].op, given, arrays[output])):
+            raise ValueError(
+                f"step {output - first} ({name}) cannot make {arrays[output]} of {given}"
+            )
+    return Chain(arrays, tuple(made), outputs, singular)
+
+
+def _whole(*numbers: object, least: int = 0) -> bool:
+    return all(type(n) is int and n >= least for n in numbers)
+
+
+def _fits(op: Op, given: Sequence[Slot], output: Slot) -> bool:
+    size, width, per_row, dtype = output
+    if per_row != any(slot.per_row for slot in given):
+        return False
+    if isinstance(op, Apply):
+        return (
+            isinstance(op.program, Program)
+            and op.program.sizes == tuple(slot.size for slot in given)
+            and [(result.size, result.like) for result in op.program.results] == [(size, None)]
+            and all(_whole(*shape) and len(shape) == len(op.shape) for shape in op.shapes)
+            and list(map(math.prod, op.shapes)) == [slot.width for slot in given]
+            and _whole(*op.axes)
+            and len(set(op.axes) & set(range(len(op.shape)))) == len(op.axes)
+            and math.prod(n for i, n in enumerate(op.shape) if i not in op.axes) == width
+            and op.reduction in ("sum", "max")
+        )
+    if any(slot.dtype != dtype for slot in given):
+        return False
+    if isinstance(op, Gather):
+        return (
+            all((slot.size, slot.per_row) == (size, per_row) for slot in given)
+            and len(op.index) == width
+            and _whole(*op.index, least=-1)
+            and max(op.index, default=-1) < sum(slot.width for slot in given)
+        )
+    x, *others = given
+    if isinstance(op, Unstack):
+        return not (others or size) and width == (x.size or 1) * x.width
+    runs = max(x.width, width) // max(op.inputs, op.outputs, 1)
+    return (
+        _whole(op.inputs, op.outputs)
+        and others == [Slot(0, op.inputs * op.outputs, False, dtype)]
+        and (x.size, x.width, width) == (size, runs * op.inputs, runs * op.outputs)
     )
-    return Chain(tuple(Slot(*slot) for slot in slots), tuple(made), outputs, singular)
+
+
+@functools.lru_cache(256)
+def split(whole: Chain) -> tuple[Chain, Chain, list[int]]:
+    """The steps with no rows, and the rest, which take the outputs of those as further inputs.
+
+    The list has the position of each of the outputs among those of the two.
+    """
+    shared = [step for step in whole.steps if not whole.slots[step.output].per_row]
+    rest = [step for step in whole.steps if whole.slots[step.output].per_row]
+    read = {index for step in rest for index in step.inputs}.union(whole.outputs)
+    handed = [step.output for step in shared if step.output in read]
+    results = [index for index in whole.outputs if whole.slots[index].per_row]
+
+    def part(inputs: list[int], steps: list[Step], outputs: list[int]) -> Chain:
+        order = inputs + [step.output for step in steps]
+        new = {index: position for position, index in enumerate(order)}
+        steps = [Step(op, tuple(new[i] for i in given), new[made]) for op, given, made in steps]
+        return keyed(
+            [whole.slots[i] for i in order], steps, [new[i] for i in outputs], whole.singular
+        )
+
+    first, second = (
+        part([*whole.inputs], shared, handed),
+        part([*whole.inputs, *handed], rest, results),
+    )
+    return first, second, [(handed + results).index(index) for index in whole.outputs]

@@ -1,21 +1,61 @@
 """Run a chain on tensors one step at a time: on any device, under any transform."""
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from sigmatower.backends.torch import op
 from sigmatower.backends.torch.launch import empty
 from sigmatower.kernels import stepwise
-from sigmatower.kernels.chain import Apply, Chain, Gather, Unstack
+from sigmatower.kernels.chain import Apply, Chain, Gather, Linear, Unstack
 from sigmatower.kernels.layout import Shape
 from sigmatower.kernels.selections import Selection
 from sigmatower.program.programs import Program
 
 # Elements in a step's result when there is no gradient to keep it whole for.
 _LARGEST_BATCH = 1 << 22
+
+
+def in_forward_mode() -> bool:
+    return bool(forward_ad._current_level >= 0)
+
+
+def _linear(x: Tensor, weight: Tensor) -> Tensor:
+    """In the chain's own dtype, even under autocast."""
+    if not torch._C._is_any_autocast_enabled() or x.is_meta:
+        return torch.nn.functional.linear(x, weight)
+    with torch.autocast(x.device.type, enabled=False):
+        return torch.nn.functional.linear(x, weight)
+
+
+class _CarefulLinear(torch.autograd.Function):
+    """A run of x that is not finite adds nothing to the weight's gradient if its own is zero."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, weight: Tensor) -> Tensor:
+        return _linear(x, weight)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        of_x = _linear(gradient, weight.T) if ctx.needs_input_grad[0] else None
+        if not ctx.needs_input_grad[1]:
+            return of_x, None
+        # Finite values stay, since the result may be differentiated in a gradient of zero.
+        x = torch.where(gradient.any(-1, keepdim=True), x, x.nan_to_num(0, 0, 0))
+        runs = math.prod(x.shape[:-1])
+        return of_x, _linear(*(y.reshape(runs, y.shape[-1]).T for y in (gradient, x)))
 
 
 class _Torch:
@@ -35,8 +75,9 @@ class _Torch:
         return op.run(program.key, [first, *operands[1:]])[0]
 
     def linear(self, x: Tensor, weight: Tensor, singular: bool) -> Tensor:
-        with torch.autocast(self.device.type if x.is_cuda else "cpu", enabled=False):
-            return torch.nn.functional.linear(x, weight)
+        if singular and torch.is_grad_enabled() and not in_forward_mode():
+            return _CarefulLinear.apply(x, weight)  # type: ignore[no-untyped-call, no-any-return]
+        return _linear(x, weight)
 
     def largest(self, x: Tensor, axes: Shape) -> Tensor:
         return x.detach().amax(axes)
@@ -81,8 +122,41 @@ def whole(chain: Chain, arrays: Sequence[Tensor], rows: int) -> list[Tensor]:
 def _aliased(chain: Chain) -> list[bool]:
     """For each output, whether it may be a view, or be saved for the gradient of a later step."""
     read = {index for step in chain.steps for index in step.inputs}
-    views = {step.output for step in chain.steps if isinstance(step.op, Gather | Unstack)}
+    # What `_CarefulLinear` returns may be a view, which torch forbids to change.
+    views = {
+        step.output
+        for step in chain.steps
+        if isinstance(step.op, Gather | Unstack) or (chain.singular and isinstance(step.op, Linear))
+    }
     return [index in read or index in views for index in chain.outputs]
+
+
+def gradients(
+    chain: Chain,
+    arrays: Sequence[Tensor],
+    rows: int,
+    seeds: Mapping[int, Tensor],
+    wanted: Sequence[int],
+) -> Sequence[Tensor]:
+    """Run the chain again and let autograd find them, so that they can be differentiated too."""
+    again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases, since one input may be made from another, and that path is not ours to follow.
+        aliases = [x.view_as(x) for x in arrays]
+        outputs = dict(zip(chain.outputs, whole(chain, aliases, rows), strict=True))
+    given, inputs = [i for i in seeds if outputs[i].requires_grad], [aliases[i] for i in wanted]
+    found = (
+        torch.autograd.grad(
+            [outputs[i] for i in given],
+            inputs,
+            [seeds[i] for i in given],
+            create_graph=again,
+            allow_unused=True,
+        )
+        if given
+        else [None] * len(inputs)
+    )
+    return [torch.zeros_like(x) if g is None else g for x, g in zip(inputs, found, strict=True)]
 
 
 def batched(chain: Chain, arrays: Sequence[Tensor], rows: int) -> list[Tensor]:

@@ -1,26 +1,30 @@
-"""A list of calls to the tile kernels, and running it over all the tiles of some arrays."""
+"""Lists of calls to the kernels, and one native entry that makes them for all the tiles."""
 
 import functools
 import struct
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sigmatower.kernels.cpu import threads, tiles
+from sigmatower.kernels.cpu import moves, threads
 from sigmatower.kernels.cpu.ir import Function
-from sigmatower.kernels.cpu.machine import HOST, Kernel
+from sigmatower.kernels.cpu.machine import HOST, Kernel, Target
 from sigmatower.kernels.cpu.memory import address_of, allocate
 
 # After this many tiles a part's sums move to float64, so their error does not grow with the rows.
 _TILES_PER_SUM = 128
+# The entry's first arguments. The caller's addresses and numbers follow.
+_HEADER = "plan", "rows", "parts", "memory", "stride", "finished", "zero"
+# A part runs "before", then "tile" for each of its tiles, and the last to finish runs "after".
+_SECTIONS = "before", "tile", "first flush", "flush", "last flush", "after"
 
 
 @dataclass(eq=False)
 class Scratch:
-    """Working memory. It is shared with others that are not in use at the same time."""
+    """Working memory in a tile. It is shared with others that are not in use at the same time."""
 
     size: int
 
@@ -28,7 +32,7 @@ class Scratch:
 class Word(NamedTuple):
     """An argument that is known only at run time: base + offset + tile·step."""
 
-    #: A `Scratch`, "sums", or a name that the caller gives a number for.
+    #: A `Scratch`, a region of the part's own memory, a table, or the name of an argument.
     base: Hashable
     offset: int = 0
     step: int = 0
@@ -37,131 +41,207 @@ class Word(NamedTuple):
         return self._replace(offset=self.offset + offset)
 
 
-@functools.cache
+class Call(NamedTuple):
+    generate: Callable[..., Function]
+    options: tuple[Any, ...]
+    words: Sequence[int | Word]
+
+
+Section: TypeAlias = list[Call]
+
+
+@functools.lru_cache(256)
 def kernel(generate: Callable[..., Function], *options: Any) -> Kernel:
     return Kernel(generate(*options))
 
 
-@dataclass
+def _aligned(size: int) -> int:
+    return -(-size // 64) * 64
+
+
 class Calls:
-    double: bool
-    calls: list[tuple[Kernel, Sequence[int | Word]]] = field(default_factory=list)
-    #: The bytes of "sums": memory that starts at zero and that every tile adds to.
-    sums: int = 0
+    """One pass over the rows. Nothing is compiled until a `Table` is made of it."""
+
+    def __init__(self, double: bool) -> None:
+        self.double = double
+        self.sections: dict[str, Section] = {name: [] for name in _SECTIONS}
+        #: The bytes of each region. "sums" starts at zero, and is added up over tiles and parts.
+        self.sizes = {"sums": 0, "shared": 0}
 
     def add(
-        self, generate: Callable[..., Function], options: Sequence[Any], *words: int | Word
-    ) -> None:
-        self.calls.append((kernel(generate, HOST, self.double, *options), words))
-
-    def new_sum(self, size: int) -> Word:
-        self.sums += size
-        return Word("sums", self.sums - size)
-
-    def product(
         self,
-        a: tuple[Word, int, int],
-        b: tuple[Word, int],
-        c: tuple[Word, int],
-        shape: tuple[int, int, int],
-        add: bool,
+        section: str,
+        generate: Callable[..., Function],
+        options: Sequence[Any],
+        *words: int | Word,
+        target: Target = HOST,
+        double: bool | None = None,
     ) -> None:
-        """C = A·B, each given with its strides. `shape` is (lines, vectors, length of the sum)."""
-        lines, vectors, length = shape
-        for left, wide, across in _blocks(vectors, 4 if HOST.registers == 32 else 3):
-            # One register for each sum and each vector of B, and one for the element of A.
-            for top, tall, down in _blocks(lines, min(8, (HOST.registers - 1) // wide - 1)):
-                shift = left * HOST.vector_bytes
-                corners = a[0].plus(top * a[1]), b[0].plus(shift), c[0].plus(top * c[1] + shift)
-                strides = a[1], a[2], b[1], c[1]
-                self.add(tiles.product, (tall, wide, add), *corners, *strides, down, across, length)
+        precision = self.double if double is None else double
+        self.sections[section].append(Call(generate, (target, precision, *options), words))
+
+    def new(self, region: str, size: int) -> Word:
+        word = Word(region, self.sizes[region])
+        self.sizes[region] += _aligned(size)
+        return word
+
+    def keep_sums(self) -> None:
+        """Add the calls that clear the sums, keep their digits, and gather them in one part."""
+        item, dtype = (8, "float64") if self.double else (4, "float32")
+        count, sums, totals = self.sizes["sums"] // item, Word("sums"), Word("totals")
+        after, self.sections["after"] = self.sections["after"], []
+        self.add("before", moves.clear, (), sums, count)
+        self.add("first flush", moves.clear, (), totals, count, double=True)
+        self.add("flush", moves.fold, [dtype], sums, 0, totals, 0, 8, 1, count, double=True)
+        self.add("flush", moves.clear, (), sums, count)
+        self.add("last flush", moves.fold, ["float64"], totals, 0, sums, 0, item, 1, count)
+        others = Word("next part"), Word("stride")
+        self.add("after", moves.fold, [dtype], *others, sums, 0, item, Word("parts", -1), count)
+        self.sections["after"] += after
 
 
-def _blocks(total: int, most: int) -> Iterator[tuple[int, int, int]]:
-    """(start, size, count) for the fewest blocks that cover `total`, as even as can be."""
-    count = -(-total // most)
-    size, larger = divmod(total, count)
-    if larger:
-        yield 0, size + 1, larger
-    yield larger * (size + 1), size, count - larger
-
-
-def _place(calls: Calls) -> tuple[dict[Hashable, int], int]:
-    """An offset for each scratch, reusing the most recently freed memory, and the bytes in all."""
+def _place(calls: Section) -> tuple[dict[Hashable, int], int]:
+    """The lowest free offset for each scratch, and the bytes in all."""
     used = [
-        [w.base for w in words if isinstance(w, Word) and isinstance(w.base, Scratch)]
-        for _, words in calls.calls
+        [w.base for w in call.words if isinstance(w, Word) and isinstance(w.base, Scratch)]
+        for call in calls
     ]
     last = {scratch: i for i, scratches in enumerate(used) for scratch in scratches}
     offsets: dict[Hashable, int] = {}
-    free: dict[int, list[int]] = {}
+    live: list[Scratch] = []
     total = 0
     for i, scratches in enumerate(used):
         for scratch in scratches:
             if scratch not in offsets:
-                if not free.get(scratch.size):
-                    free[scratch.size], total = [total], total + scratch.size
-                offsets[scratch] = free[scratch.size].pop()
-        for scratch in dict.fromkeys(scratches):
-            if last[scratch] == i:
-                free[scratch.size].append(offsets[scratch])
+                offset = 0
+                for other in sorted(live, key=offsets.__getitem__):
+                    if offset + scratch.size > offsets[other]:
+                        offset = _aligned(offsets[other] + other.size)
+                offsets[scratch], total = offset, max(total, _aligned(offset + scratch.size))
+                live.append(scratch)
+        live = [scratch for scratch in live if last[scratch] > i]
     return offsets, total
 
 
 class Table:
-    """Calls in the form that the driver reads."""
+    """A pass, compiled. It takes the arguments `names`; a table of offsets is named by its bytes.
 
-    def __init__(self, calls: Calls, tile: int, steps: Mapping[Hashable, int]) -> None:
-        """`tile` is the rows in a tile, and `steps` the step of every word with some bases."""
-        offsets, self._scratch = _place(calls)
-        self._tile, self._sums = tile, calls.sums
-        self._dtype = np.float64 if calls.double else np.float32
-        words = [Word("rows")]
-        for called, arguments in calls.calls:
-            for word in (called.address, len(arguments) + 2, *arguments):
-                if isinstance(word, int):
-                    word = Word("zero", word)
-                elif word.base in offsets:
-                    word = Word("scratch", offsets[word.base] + word.offset)
-                words.append(word)
-        own = "first tile", "zero", "rows", "scratch", "sums"
-        names = list(dict.fromkeys([*own, *(word.base for word in words)]))
-        self._names = names[len(own) :]
-        self._bases = np.array([names.index(word.base) for word in words])
-        self._offsets = np.array([word.offset for word in words])
-        self._steps = np.array([steps.get(word.base, word.step) for word in words])
-        self._driver = kernel(tiles.driver)
-        # Of two threads that compile the same kernel at once, the cache keeps only one's code.
-        self._kernels = {called for called, _ in calls.calls}
+    Other native code runs it as `run` does: it calls `entry` for each part, in any order or all at
+    once, on the same writable `arguments`.
+    """
 
-    def run(self, rows: int, bases: Mapping[Any, int]) -> NDArray[Any]:
-        """Make the calls for every tile, and return the sums.
+    def __init__(self, calls: Calls, tile: int, names: Sequence[Hashable]) -> None:
+        if calls.sizes["sums"]:
+            calls.keep_sums()
+        sections = list(calls.sections.values())
+        scratches, self.footprint = _place(calls.sections["tile"])
+        ends = np.cumsum([sum(len(call.words) + 2 for call in section) for section in sections])
+        # A part's memory holds its sums, shared values, scratch, resolved words, and totals.
+        self._tile, self._sums = tile, calls.sizes["sums"]
+        scratch = self._sums + calls.sizes["shared"]
+        resolved = scratch + self.footprint
+        self._size = resolved + _aligned(8 * int(ends[-1]))
+        own: dict[Hashable, int] = {"sums": 0, "shared": self._sums, "totals": self._size}
+        own |= {key: scratch + offset for key, offset in scratches.items()}
+        position = {name: i for i, name in enumerate([*_HEADER, *names])}
+        zero = position["zero"]
+        tables: dict[bytes, NDArray[np.int32]] = {}
 
-        Each thread has a fixed share of the tiles, so the sums repeat bit for bit.
+        def encode(word: int | Word) -> tuple[int, int, int, int]:
+            base, offset, step = word if isinstance(word, Word) else Word("zero", word)
+            if isinstance(base, bytes):
+                table = tables.setdefault(base, np.frombuffer(base, np.int32))
+                return zero, address_of(table) + offset, 0, 0
+            if base in own:
+                return zero, own[base] + offset, 0, 1
+            if base == "next part":
+                return position["stride"], offset, 0, 1
+            return position[base], offset, step, 0
+
+        plan, kernels = [tile, resolved, *ends.tolist()], []
+        for generate, options, words in (call for section in sections for call in section):
+            kernels.append(kernel(generate, *options))
+            for word in (kernels[-1].address, len(words) + 2, *words):
+                plan += encode(word)
+        self.entry = kernel(_entry)
+        self._plan, self._held = np.array(plan, np.int64), (kernels, tables)
+        self._pack = struct.Struct(f"{len(position)}q").pack
+
+    def shares(self, rows: int, most: int) -> tuple[int, int]:
+        """The number of parts for at most this many threads, and the bytes of memory for each."""
+        count = -(-rows // self._tile)
+        parts = min(most, count)
+        return parts, self._size + 2 * self._sums * (count > parts * _TILES_PER_SUM)
+
+    def arguments(self, rows: int, parts: int, memory: int, size: int, *given: int) -> bytes:
+        """`memory` is the address of `parts`·`size` bytes, with any content."""
+        return self._pack(address_of(self._plan), rows, parts, memory, size, 0, 0, *given)
+
+    def run(self, rows: int, *given: int) -> NDArray[np.uint8]:
+        """Make the calls for one or more rows, and return memory that starts with the sums.
+
+        Each part has a fixed share of the tiles, so the sums repeat bit for bit.
         """
-        count, given = -(-rows // self._tile), [bases[name] for name in self._names]
-        parts, size = min(threads.count(), count), self._sums + self._scratch
+        parts, size = self.shares(rows, threads.count())
         memory = allocate(parts * size)
-        address = address_of(memory)
-        partial = memory.reshape(parts, size)[:, : self._sums].view(self._dtype)
-        batch = parts * _TILES_PER_SUM if self._sums else count
-        total = np.zeros(partial.shape[1]) if count > batch else None
-        for start in range(0, count, batch):
-            edges = [start + min(batch, count - start) * i // parts for i in range(parts + 1)]
-            numbers = []
-            for i in range(parts):
-                own, sums = min(rows, edges[i + 1] * self._tile), address + i * size
-                numbers.append(
-                    [edges[i], 0, own - edges[i] * self._tile, sums + self._sums, sums, *given]
-                )
-            known = np.array(numbers)
-            tables = known.take(self._bases, 1) + (known[:, :1] * self._steps + self._offsets)
-            partial.fill(0)
-            words = address_of(tables), len(self._steps), address_of(self._steps), self._tile
-            threads.run(self._driver, struct.pack("4Q", *words), parts, parts)
-            if total is not None:
-                total += partial.sum(0)
-        if total is not None:
-            return total.astype(self._dtype)
-        summed: NDArray[Any] = partial.sum(0)
-        return summed
+        arguments = self.arguments(rows, parts, address_of(memory), size, *given)
+        threads.run(self.entry, arguments, parts, parts)
+        return memory
+
+
+def _entry() -> Function:
+    """Run one part of a plan.
+
+    A plan is the rows in a tile, the offset of a part's resolved words, and where each section
+    ends. Then each word is (argument, offset, step, whether to add the part's memory). Each call
+    is the kernel's address, the call's length in words, and its arguments.
+    """
+    f = Function()
+    word = {name: f.word(i) for i, name in enumerate(_HEADER)}
+    plan, rows, parts = f.word(0, "ptr"), word["rows"], word["parts"]
+    tile, resolved, *ends = (f.word(i, base=plan) for i in range(2 + len(_SECTIONS)))
+    bounds = dict(zip(_SECTIONS, zip(["0", *ends], ends, strict=False), strict=True))
+    count = f(f"udiv i64 {f.add(rows, f.sub(tile, 1))}, {tile}")
+    first, last = (f(f"udiv i64 {f.mul(count, f.add('%part', i))}, {parts}") for i in (0, 1))
+    memory = f.add(word["memory"], f.mul("%part", word["stride"]))
+
+    def words_in(memory: str) -> str:
+        return f(f"inttoptr i64 {f.add(memory, resolved)} to ptr")
+
+    def field(index: str, which: int) -> str:
+        return f.word(f.add(f.mul(index, 4), 2 + len(_SECTIONS) + which), base=plan)
+
+    def run(section: str, words: str, real: str = "0") -> None:
+        position = f.variable("i64", bounds[section][0])
+        with f.below(position, bounds[section][1]) as here:
+            call = f.offset(words, here, "i64")
+            called, arguments = f.word(0, "ptr", call), f.offset(call, 2, "i64")
+            f.do(f"call void {called}(ptr {arguments}, i64 {real})")
+            position.set(f.add(here, f.word(1, base=call)))
+
+    words = words_in(memory)
+    with f.loop(0, ends[-1]) as i:
+        moved = f.add(f.mul(field(i, 2), first), f.mul(field(i, 3), memory))
+        value = f.add(f.add(f.word(field(i, 0)), field(i, 1)), moved)
+        f.do(f"store i64 {value}, ptr {f.offset(words, i, 'i64')}")
+    run("before", words)
+    long = f.less(_TILES_PER_SUM, f.sub(last, first))
+    with f.when(long):
+        run("first flush", words)
+    with f.loop(first, last, _TILES_PER_SUM) as start:
+        with f.when(f.less(first, start)):
+            run("flush", words)
+        with f.loop(start, f.minimum(f.add(start, _TILES_PER_SUM), last)) as index:
+            run("tile", words, f.minimum(f.sub(rows, f.mul(index, tile)), tile))
+            with f.loop(*bounds["tile"]) as i:
+                moved = f.add(f.word(i, base=words), field(i, 2))
+                f.do(f"store i64 {moved}, ptr {f.offset(words, i, 'i64')}")
+    with f.when(long):
+        run("last flush", words)
+    finished = f.variable("i64", 0)
+    with f.when(f.less(1, parts)):  # one part alone may be given arguments that are read-only
+        counter = f.offset("%arguments", _HEADER.index("finished"), "i64")
+        finished.set(f(f"atomicrmw add ptr {counter}, i64 1 acq_rel"))
+    with f.when(f.less(f.sub(parts, 2), finished.get())):
+        run("after", words_in(word["memory"]))
+    return f

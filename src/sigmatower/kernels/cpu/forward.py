@@ -1,0 +1,204 @@
+"""Write the calls that compute a chain's values, one tile of rows at a time.
+
+What all rows share is computed once before the tiles, by the same kernels with a single lane.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sigmatower.kernels.chain import Chain
+from sigmatower.kernels.cpu import moves, tiles
+from sigmatower.kernels.cpu.calls import Calls, Scratch, Word
+from sigmatower.kernels.cpu.machine import HOST
+from sigmatower.kernels.cpu.tiles import TILE, Write
+from sigmatower.kernels.cpu.views import Buffer, Map, Product, View, copy, lower, used
+from sigmatower.program.programs import Program
+from sigmatower.program.values import walk
+
+ITEM = {"float32": 4, "float64": 8}
+
+
+class Lines(NamedTuple):
+    """A view, as a kernel takes it."""
+
+    start: Word
+    offsets: NDArray[np.int32]
+    #: Bytes from one component to the next.
+    stride: int
+    kind: str
+
+    @property
+    def table(self) -> Word:
+        return Word(self.offsets.astype(np.int32).tobytes())
+
+
+class Place(NamedTuple):
+    """Where a buffer's values lie, or their gradients."""
+
+    start: Word
+    #: Bytes from one feature to the next, and from one component to the next.
+    pitch: int
+    stride: int
+    kind: str
+
+    def of(self, view: View) -> Lines:
+        feature, component = np.divmod(view.at, view.buffer.components)
+        offsets = feature * self.pitch + component * self.stride
+        return Lines(self.start, offsets, self.stride, self.kind)
+
+
+def dense(start: Word, buffer: Buffer) -> Place:
+    """An array of shape (size, width)."""
+    item = ITEM[buffer.slot.dtype]
+    return Place(start, item, buffer.slot.width * item, buffer.slot.dtype)
+
+
+def padded(vectors: int) -> int:
+    """Bytes for a line. Lines a multiple of eight vectors apart would crowd into few cache sets."""
+    return (vectors + (vectors % 8 == 0)) * HOST.vector_bytes
+
+
+def blocks(total: int, most: int) -> Iterator[tuple[int, int, int]]:
+    """(start, size, count) for the fewest blocks that cover `total`, as even as can be."""
+    count = -(-total // most)
+    size, larger = divmod(total, count)
+    if larger:
+        yield 0, size + 1, larger
+    yield larger * (size + 1), size, count - larger
+
+
+def register_blocks(lines: int, columns: int) -> Iterator[tuple[tuple[int, int, int], ...]]:
+    """One register for each sum and each column, and one for the factor of a line."""
+    for across in blocks(columns, 4 if HOST.registers == 32 else 3):
+        for down in blocks(lines, min(8, (HOST.registers - 1) // across[1] - 1)):
+            yield down, across
+
+
+class Forward:
+    def __init__(self, chain: Chain, groups: int, saved: Mapping[Buffer, Word]) -> None:
+        """`saved` has the values that lie in the block that the backward pass is handed."""
+        self.chain, self.groups, self.saved, self.views = chain, groups, saved, lower(chain)
+        self.dtype = next(slot.dtype for slot in chain.slots if slot.per_row)
+        self.calls, self.item = Calls(self.dtype == "float64"), ITEM[self.dtype]
+        self.lanes = HOST.lanes(self.calls.double)
+        self.rows = self.lanes * groups
+        self.values: dict[Buffer, Place] = {}
+
+    def store_outputs(self) -> None:
+        for index in self.chain.outputs:
+            view, array = self.views[index], Word(("value", index))
+            if view.buffer.slot.per_row:
+                self.move("store", array, self.value(view), view.components)
+            else:
+                result = Buffer(self.chain.slots[index])
+                self.values[result] = dense(array, result)
+                self.compute(copy(view, result.whole), "after")
+
+    def vectors(self, view: View) -> int:
+        return self.groups * view.components
+
+    def tile(self, buffer: Buffer, start: Word | None = None) -> Place:
+        pitch = padded(self.groups * buffer.components)
+        start = start or Word(Scratch(buffer.slot.width * pitch))
+        return Place(start, pitch, self.groups * HOST.vector_bytes, TILE)
+
+    def shared(self, buffer: Buffer) -> Place:
+        return dense(self.calls.new("shared", buffer.elements * ITEM[buffer.slot.dtype]), buffer)
+
+    def move(
+        self, mode: Literal["repeat", "zero", "store"], array: Word, lines: Lines, size: int
+    ) -> None:
+        width = len(lines.offsets)
+        array = array._replace(step=self.rows * width * self.item)
+        words = array, lines.start, lines.table, Word("rows"), width * self.item, size, self.groups
+        if width <= self.lanes // 2:
+            self.calls.add("tile", moves.interleave, (mode, width), *words)
+        else:
+            self.calls.add("tile", moves.transpose, (mode, min(width, self.lanes)), *words, width)
+
+    def apply(
+        self,
+        section: str,
+        program: Program,
+        operands: Sequence[View | Lines],
+        results: Sequence[tuple[Write, Lines]],
+    ) -> None:
+        """Outside the section "tile", all the arrays are shared."""
+        writes, written = zip(*results, strict=True)
+        unread = written[0]._replace(start=Word("zero"), kind=TILE)
+        arrays = [
+            unread if i not in used(program) else self.value(x) if isinstance(x, View) else x
+            for i, x in enumerate(operands)
+        ] + list(written)
+        kinds = tuple(lines.kind for lines in arrays)
+        words = [word for lines in arrays for word in (lines.start, lines.table, lines.stride)]
+        target, double, groups = HOST, self.calls.double, self.groups
+        if section != "tile":
+            double = "float64" in kinds or program.needs_double
+            target, groups = tiles.scalar(HOST, double), 1
+        options = program, kinds, writes, groups
+        terms = len(unread.offsets)
+        self.calls.add(section, tiles.apply, options, terms, *words, target=target, double=double)
+
+    def product(
+        self,
+        a: tuple[Word, int, int],
+        b: Lines,
+        c: Lines,
+        shape: tuple[int, int],
+        add: bool,
+        careful: bool = False,
+    ) -> None:
+        """C = A·B for each run of B. A has its strides, and `shape` is C's lines and vectors."""
+        runs = len(c.offsets) // shape[0]
+        sizes = len(b.offsets) // runs, runs, shape[0]
+        for (top, tall, down), (left, wide, across) in register_blocks(*shape):
+            shift = left * HOST.vector_bytes
+            words = a[0].plus(top * a[1]), *a[1:], b.start.plus(shift), b.table
+            rest = c.start.plus(shift), c.table.plus(4 * top), down, across, *sizes
+            self.calls.add("tile", tiles.product, (tall, wide, add, careful), *words, *rest)
+
+    def weight(self, step: Product) -> tuple[Word, int, int]:
+        """Its start, and its strides from output to output and from input to input."""
+        first = self.value(step.weight.pick(np.array([0])))
+        down, along = step.op.strides
+        return first.start.plus(int(first.offsets[0])), down * self.item, along * self.item
+
+    def value(self, view: View) -> Lines:
+        def missing(buffer: Buffer) -> list[Buffer]:
+            known = buffer in self.values or self.recall(buffer)
+            return [] if known else [source for step in buffer.makers for source in step.sources]
+
+        for buffer in walk([view.buffer], missing):
+            if buffer not in self.values:
+                self.make(buffer)
+        return self.values[view.buffer].of(view)
+
+    def recall(self, buffer: Buffer) -> bool:
+        """Take a value from the forward pass, if it was saved."""
+        return False
+
+    def make(self, buffer: Buffer) -> None:
+        array = Word(("value", buffer.input))
+        if buffer.slot.per_row:
+            place = self.tile(buffer, self.saved.get(buffer))
+            if not buffer.makers:
+                self.move("repeat", array, place.of(buffer.whole), buffer.components)
+        else:
+            place = self.shared(buffer) if buffer.makers else dense(array, buffer)
+        self.values[buffer] = place
+        for step in buffer.makers:
+            if isinstance(step, Product):
+                shape = step.op.outputs, self.vectors(step.x)
+                self.product(
+                    self.weight(step), self.value(step.x), place.of(buffer.whole), shape, False
+                )
+            else:
+                self.compute(step, "tile" if buffer.slot.per_row else "before")
+
+    def compute(self, step: Map, section: str) -> None:
+        result = self.values[step.result.buffer].of(step.result)
+        self.apply(section, step.program, step.operands, [(step.write, result)])

@@ -1,8 +1,8 @@
 """A formula of every order from an expression in z, written with arithmetic and other formulas.
 
-Leibniz's rule gives each operation's derivatives from those of its arguments, and a call has its
-own orders in their stable forms. Only the terms that are not zero are made, so order n of
-z·σ(1.7z) is two calls. A network's jets would cost n³ operations for the same.
+`program.calculus` gives each operation's first derivative, and Leibniz's rule carries that to any
+order. Only the terms that are not zero are made, so order n of z·σ(1.7z) is two calls. A network's
+jets would cost n³ operations for the same, and differentiating n times over, 2ⁿ.
 """
 
 import functools
@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from sigmatower.program.calculus import PIECEWISE_CONSTANT
+from sigmatower.program.calculus import PIECEWISE_CONSTANT, tangent
 from sigmatower.program.formula import Formula
 from sigmatower.program.programs import operand
 from sigmatower.program.recipes import recipe
@@ -91,29 +91,22 @@ class Derivatives:
             return product + of(args[2], n) if args[2:] else product
         if n == 0:
             return node(value.op, *(of(arg, 0) for arg in args), data=value.data)
-        match value.op:
-            case "operand":
-                return of(self._rate, n - 1)
-            case "add":
-                return of(args[0], n) + of(args[1], n)
-            case "neg":
-                return -of(args[0], n)
-            case "div":
-                rest = self._leibniz(value, args[1], n, range(n))
-                return (of(args[0], n) - rest) / of(args[1], 0)
-            case "sqrt":
-                rest = self._leibniz(value, value, n, range(1, n))
-                return 0.5 * (of(args[0], n) - rest) / of(value, 0)
-            case "abs":
-                at, inner = of(args[0], 0), of(args[0], n)
-                return select(at > 0, inner, select(at < 0, -inner, 0))
-            case "select":
-                return select(of(args[0], 0), of(args[1], n), of(args[2], n))
-            case "call":
-                function, order = value.data
-                slope = function(args[0], order + 1, *args[1:])
-                return self._leibniz(args[0], slope, n - 1, range(n), shift=1)
-        return ZERO
+        if value is VARIABLE:
+            return of(self._rate, n - 1)
+        if value.op == "div":  # the product rule solved for the quotient; 1/b² might overflow
+            return (of(args[0], n) - self._leibniz(value, args[1], n, range(n))) / of(args[1], 0)
+        if value.op == "call":
+            slope = tangent(value, [ONE, *(ZERO for _ in args[1:])])
+            return self._leibniz(args[0], slope, n - 1, range(n), shift=1)
+        if value.op in PIECEWISE_CONSTANT:
+            return ZERO
+        if value.op == "sqrt":
+            return tangent(
+                of(value, 0), [of(args[0], n) - self._leibniz(value, value, n, range(1, n))]
+            )
+        # What is left is linear in its arguments, piece by piece.
+        slope = tangent(of(value, 0), [of(arg, n) for arg in args])
+        return select(equal(of(value, 0), 0), 0, slope) if value.op == "abs" else slope
 
 
 def _varies(value: Value) -> bool:

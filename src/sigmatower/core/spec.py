@@ -11,7 +11,8 @@ from numbers import Real
 from typing import Any
 
 from sigmatower import backends
-from sigmatower.core import expression, riccati
+from sigmatower.core.expression import traced
+from sigmatower.core.riccati import checked_polynomial, riccati_order, solve
 from sigmatower.program.formula import Formula
 
 HIGHEST_ORDER = 128
@@ -135,7 +136,7 @@ class ActivationSpec:
         [0.0, 0.5, 0.85]
         """
         cls(name, function)  # refuses a bad name or function
-        return cls.from_formula(expression.traced(name, function), **facts)
+        return cls.from_formula(traced(name, function), **facts)
 
     @classmethod
     def from_riccati(
@@ -148,10 +149,10 @@ class ActivationSpec:
         -2.0
         """
         cls(name, forward)  # refuses a bad name or function
-        facts["riccati_polynomial"] = checked = riccati.checked_polynomial(name, polynomial)
-        if formula := riccati.solve(name, forward, checked):
+        facts["riccati_polynomial"] = checked = checked_polynomial(name, polynomial)
+        if formula := solve(name, forward, checked):
             return cls.from_formula(formula, **facts)
-        orders = tuple(riccati.riccati_order(checked, n) for n in range(HIGHEST_ORDER + 1))
+        orders = tuple(riccati_order(checked, n) for n in range(HIGHEST_ORDER + 1))
         bound = _FromValue(name, forward, orders)
         return cls(name, forward, bound.derivative, bound.fastpath, tower=bound.tower, **facts)
 

@@ -216,6 +216,13 @@ def test_a_parameter_of_the_base_follows_the_channel_axis():
     assert unit.spec.parameters["tau"] is tau
 
 
+@pytest.mark.parametrize("base", ["exp", OWN_EXP], ids=str)
+def test_half_precision_does_not_overflow_inside(base):
+    unit, z = OMBU(1, 2, base, dtype=torch.float16), torch.tensor(10.75, dtype=torch.float16)
+    unit.biases.data[0, 1] = 0.25  # twice the first term is beyond float16
+    assert unit(z).item() == pytest.approx(2 * math.exp(10.75) - math.exp(11), rel=2e-3)
+
+
 def test_one_channel_serves_any_shape():
     for shape in [(), (0, 4), (5,), (2, 3)]:
         z = torch.randn(shape)
@@ -234,7 +241,7 @@ def test_an_input_that_is_no_tensor():
         (lambda: OMBU(3, 2.5), "K must be .* got 2.5"),
         (lambda: OMBU(-1), "num_channels must be .* 1, got -1"),
         (lambda: OMBU(3, init_bias=math.nan), "init_bias must be finite.* got nan"),
-        (lambda: OMBU(3, init_bias=1e60), "finite in torch.float32, got 1e"),
+        (lambda: OMBU(3, init_bias=1e60), "finite in float32, got 1e"),
         (lambda: OMBU(3, init_bias=[1, 2]), r"shape \(3,\), got \(2,\)"),
         (lambda: OMBU(3, init_delta=-1), "positive and finite.* got -1"),
         (lambda: OMBU(3, 9, init_delta=1e-9), "cannot hold a stencil of K=9 at init_delta=1e-09"),

@@ -4,6 +4,7 @@ import functools
 import math
 from typing import Any
 
+from sigmatower.core.ranges import positive, within
 from sigmatower.core.registry import built_in
 from sigmatower.dictionary.mathematical import asinh, factorial_power, gegenbauer
 from sigmatower.dictionary.smooth import tanh
@@ -11,7 +12,17 @@ from sigmatower.dictionary.tanh_factor import hyperbolic, tanh_factor
 from sigmatower.dictionary.tempered import BETA, tempered_tail
 from sigmatower.program.elementary import HUGE, decay, series
 from sigmatower.program.formula import formula
-from sigmatower.program.values import ONE, ZERO, Value, at_least, clamp, select, sqrt
+from sigmatower.program.values import (
+    ONE,
+    ZERO,
+    Value,
+    at_least,
+    clamp,
+    copysign,
+    select,
+    sqrt,
+    stand_in,
+)
 
 Series = tuple[Value, ...]
 
@@ -21,6 +32,7 @@ def log_cosh(z: Value, n: int) -> Value:
     return tanh(z, n - 1)
 
 
+@within(positive)
 @formula(has_integral=True)
 def smooth_sign(z: Value, n: int, beta: Value) -> Value:
     x = beta * z
@@ -30,6 +42,7 @@ def smooth_sign(z: Value, n: int, beta: Value) -> Value:
     return tempered_tail(tanh(x, n), (tanh_factor(at, n), at.sech), beta, n) if n else tanh(x)
 
 
+@within(positive)
 @formula(has_integral=True)
 def softabs(z: Value, n: int, eps: Value) -> Value:
     """r - ε = z²/(r + ε) with r = √(z² + ε²). From order 2 it follows from r″ = ε²/r³."""
@@ -43,7 +56,13 @@ def softabs(z: Value, n: int, eps: Value) -> Value:
         excess = select(abs(x) < 0.5, series(x * x, coefficient, 0.25) * x**3, x - asinh(x))
         return 0.5 * z * softabs(z, 0, eps) - 0.5 * eps * (eps * excess)
     if n < 2:
-        return x / root if n else z * (x / (1 + root))
+        # Far from zero, the derivatives of these forms in ε cancel, and those in ε/z do not.
+        far = abs(x) > 1
+        ratio = eps / select(far, z, eps)
+        stretch = sqrt(1 + ratio * ratio)
+        value = x / root if n else z * (x / (1 + root))
+        like = copysign(1, z) / stretch if n else abs(z) * stretch - eps
+        return stand_in(value, select(far, like, value))
     inverse = 1 / select(abs(x) < HUGE, eps * root, abs(z))
     start = gegenbauer(n - 2, 1.5, x / root, 1) * inverse * (eps * inverse) * (eps * inverse)
     return factorial_power(start, inverse, n - 2)

@@ -1,8 +1,11 @@
 """Activations with kinks or jumps. There, the derivative is the one that torch's backward gives."""
 
 import dataclasses
+import math
 from typing import Any
 
+from sigmatower.backends import all_within
+from sigmatower.core.ranges import not_negative, ordered, positive, within
 from sigmatower.core.registry import built_in
 from sigmatower.core.spec import ActivationSpec, require
 from sigmatower.dictionary.classical import exp, relu
@@ -40,6 +43,7 @@ def leaky_relu(z: Value, n: int, slope: Value) -> Value:
     return _orders(z, n, times(times(0.5 * gain, z), z), times(gain, z), gain)
 
 
+@within(ordered)
 @formula(max_order=1, has_integral=True)
 def hardtanh(z: Value, n: int, min_val: Value, max_val: Value) -> Value:
     clipped = at_most(at_least(z, min_val), max_val)
@@ -69,12 +73,14 @@ def hardswish(z: Value, n: int) -> Value:
     )
 
 
+@within(not_negative)
 @formula(max_order=0, has_integral=True)
 def hardshrink(z: Value, n: int, lambd: Value) -> Value:
     kept = _orders(z, n, 0.5 * (z - lambd) * (z + lambd), z, 1)
     return select(abs(z) <= lambd, 0, kept)
 
 
+@within(not_negative)
 @formula(max_order=1, has_integral=True)
 def softshrink(z: Value, n: int, lambd: Value) -> Value:
     shrunk = z - clamp(z, lambd)
@@ -108,6 +114,16 @@ def celu(z: Value, n: int, alpha: Value) -> Value:
             select(x < -HUGE, -alpha * z, alpha * (alpha * expm1(x, n))) if n else alpha * expm1(x)
         )
     return select(z > 0, relu(z, n), left)
+
+
+@within(positive)
+@formula(max_order=2, has_integral=True)
+def learned_celu(z: Value, n: int, alpha: Value) -> Value:
+    """α may be negative, but not get there by steps: just below zero the function overflows."""
+    return celu(z, n, alpha)
+
+
+learned_celu.name = celu.name
 
 
 @formula(max_order=2, has_integral=True)
@@ -147,7 +163,9 @@ def _elu_facts(alpha: Any) -> dict[str, Any]:
 
 def _celu_facts(alpha: Any) -> dict[str, Any]:
     require(alpha != 0, "alpha of celu must not be zero, got {}", alpha)
-    return {}
+    # An array that cannot be read passes both comparisons.
+    above = all_within(alpha, 0, math.inf) and not all_within(alpha, -math.inf, 0)
+    return {"formula": learned_celu if above and getattr(alpha, "requires_grad", False) else celu}
 
 
 def _hardtanh_facts(min_val: Any, max_val: Any) -> dict[str, Any]:

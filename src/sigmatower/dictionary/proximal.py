@@ -4,6 +4,7 @@ import functools
 import math
 from typing import Any
 
+from sigmatower.core.ranges import positive, within
 from sigmatower.core.registry import built_in, register_activation
 from sigmatower.core.spec import ActivationSpec
 from sigmatower.program.elementary import HUGE, LARGEST, atan, log1p, series
@@ -11,6 +12,7 @@ from sigmatower.program.formula import formula
 from sigmatower.program.values import Value, clamp, keep_nan, select
 
 
+@within(positive)
 @formula(max_order=2, has_integral=True)
 def huber(z: Value, n: int, tau: Value) -> Value:
     clipped = clamp(z, tau)

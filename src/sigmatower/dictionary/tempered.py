@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from sigmatower.core.ranges import positive, within
 from sigmatower.core.registry import built_in
 from sigmatower.core.spec import ActivationSpec
 from sigmatower.dictionary.classical import SILU, silu, silu_factor
@@ -31,6 +32,7 @@ def tempered_tail(call: Value, factors: tuple[Scalar, Value], beta: Value, n: in
     return stand_in(value, repeated(call, beta, n)) if n > 1 else repeated(call, beta, n)
 
 
+@within(positive)
 @formula(has_integral=True)
 def soft_step(z: Value, n: int, beta: Value) -> Value:
     x = beta * z
@@ -39,11 +41,13 @@ def soft_step(z: Value, n: int, beta: Value) -> Value:
     return tempered_tail(sigmoid(x, n), sigmoid_factor(x, n), beta, n) if n else sigmoid(x)
 
 
+@within(positive)
 @formula()
 def soft_relu(z: Value, n: int, beta: Value) -> Value:
     return soft_step(z, n - 1, beta)
 
 
+@within(positive)
 @formula()
 def soft_leaky_relu(z: Value, n: int, slope: Value, beta: Value) -> Value:
     """slope·z + (1 - slope)·soft_relu(z), from two mirror images so that nothing cancels."""
@@ -52,6 +56,7 @@ def soft_leaky_relu(z: Value, n: int, slope: Value, beta: Value) -> Value:
     return soft_relu(z, n, beta) + times(slope if n else -slope, soft_relu(-z, n, beta))
 
 
+@within(positive)
 @formula()
 def tempered_swish(z: Value, n: int, beta: Value) -> Value:
     x = beta * z

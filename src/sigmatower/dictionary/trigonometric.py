@@ -4,6 +4,7 @@ import functools
 import math
 from typing import Any
 
+from sigmatower.core.ranges import positive, within
 from sigmatower.core.registry import built_in
 from sigmatower.core.spec import ActivationSpec
 from sigmatower.dictionary.smooth import tanh
@@ -88,6 +89,7 @@ def coth(z: Value, n: int) -> Value:
     return (even if n % 2 else even / at.tanh) * csch * csch
 
 
+@within(positive)
 @formula(has_integral=True)
 def snake(z: Value, n: int, alpha: Value) -> Value:
     """z + sin²(αz)/α. Its slope 1 + sin 2αz is written as a square, to keep its double roots."""

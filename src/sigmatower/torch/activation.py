@@ -1,21 +1,48 @@
 """`Activation`: an entry of the dictionary as a module that owns the entry's parameters."""
 
-import math
-import operator
 import pickle
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from sigmatower import backends
 from sigmatower.core import ActivationSpec, get_activation, is_registered
+from sigmatower.core.ranges import in_use
+from sigmatower.dictionary.arguments import (
+    Array,
+    learned_names,
+    per_channel,
+    require_channels,
+    whole,
+)
 
 _INPUTS = Tensor, backends.Lifted
 
 
-class Activation(nn.Module):
+class Elementwise(nn.Module):
+    """An activation, unit or block: a module of one tensor, and a leaf under `torch.fx`."""
+
+    def forward(self, z: Tensor) -> Any:
+        if isinstance(z, _INPUTS):
+            return self.evaluate(z)
+        if not isinstance(z, fx.Proxy):
+            return self.evaluate(self.checked(z))
+        if path := z.tracer.path_of_module(self):
+            return z.tracer.create_proxy("call_module", path, (z,), {})
+        raise TypeError(f"{self._get_name()} is a leaf under torch.fx; put it in an nn.Sequential")
+
+    def evaluate(self, z: Tensor) -> Any:
+        raise NotImplementedError
+
+    def checked(self, z: Any) -> Any:
+        if not isinstance(z, _INPUTS):
+            raise TypeError(f"expected a tensor, got {type(z).__name__}")
+        return z
+
+
+class Activation(Elementwise):
     """σ(z). `learnable` is True for all of the entry's parameters, or names those to learn.
 
     A parameter given as an `nn.Parameter` is learned in any case, and any other tensor is a buffer.
@@ -37,12 +64,7 @@ class Activation(nn.Module):
         super().__init__()
         self.declared = spec = get_activation(base)
         self.channel_axis = whole("channel_axis", channel_axis)
-        if isinstance(learnable, bool):
-            learnable = list(spec.parameters) if learnable else []
-        learned = {learnable} if isinstance(learnable, str) else set(learnable)
-        if unknown := learned - spec.parameters.keys():
-            known = ", ".join(spec.parameters) or "none"
-            raise ValueError(f"{spec.name} has no parameter {min(unknown)!r}; it has: {known}")
+        learned = learned_names(spec, learnable)
         for name, value in spec.parameters.items():
             if isinstance(value, nn.Parameter) or (
                 isinstance(value, float) and name not in learned
@@ -65,24 +87,31 @@ class Activation(nn.Module):
 
     @property
     def spec(self) -> ActivationSpec:
-        """The entry, with the parameters as they are now."""
+        """The entry, with the parameters that it works with now."""
         current = {name: getattr(self, name) for name in self.declared.parameters}
-        return self.declared.with_parameters(**current)
+        return self.declared.with_parameters(**in_use(self.declared.formula, current))
 
-    def arguments(self, z: Tensor, axis: int) -> list[Any]:
-        """The formula's parameters, ready to broadcast against z."""
+    def arguments(self, shape: Sequence[int], axis: int) -> list[Any]:
+        """The formula's parameters, ready to broadcast against an input of this shape."""
         if not self.declared.parameters:
             return []
         values = [getattr(self, name) for name in self.declared.parameters]
         return [
-            per_channel(v, z, axis) if isinstance(v, Tensor) and v.ndim == 1 else v for v in values
+            per_channel(v, shape, axis) if isinstance(v, Tensor) and v.ndim == 1 else v
+            for v in values
         ]
 
-    def forward(self, z: Tensor) -> Any:
+    def checked(self, z: Any) -> Any:
+        """With no parameter per channel, it takes whatever its spec takes."""
+        tensors = *self.parameters(), *self.buffers()
+        return super().checked(z) if any(x.ndim == 1 for x in tensors) else z
+
+    def evaluate(self, z: Tensor) -> Any:
         spec = self.declared
         if spec.formula is None:
             return spec.forward(z)
-        return backends.derivative(spec.formula, 0, z, self.arguments(z, self.channel_axis))
+        arguments = self.arguments(getattr(z, "shape", ()), self.channel_axis)
+        return backends.derivative(spec.formula, 0, z, arguments)
 
     def extra_repr(self) -> str:
         numbers = (f"{k}={v}" for k, v in vars(self).items() if k in self.declared.parameters)
@@ -106,68 +135,17 @@ class Activation(nn.Module):
 def as_module(base: str | ActivationSpec | Activation, channels: int, **factory: Any) -> Activation:
     """The base of a unit or block with this many channels."""
     module = base if isinstance(base, Activation) else Activation(base, **factory)
-    for name in module.declared.parameters:
-        value = getattr(module, name)
-        if isinstance(value, Tensor) and value.ndim == 1 and len(value) not in (1, channels):
-            raise ValueError(
-                f"expected {name} to have 1 value or one for each of {channels} channels, "
-                f"got {len(value)}"
-            )
+    require_channels({key: getattr(module, key) for key in module.declared.parameters}, channels)
     return module
 
 
-def per_channel(values: Tensor, z: Tensor, axis: int) -> Tensor:
-    """`values`, whose last axis is the channels, lined up with z's. One channel serves any z."""
-    if not isinstance(z, _INPUTS):
-        raise TypeError(f"expected a tensor, got {type(z).__name__}")
-    shape, channels = z.shape, values.shape[-1]
-    if axis == -1 and shape and shape[-1] == channels:
-        return values
-    if channels == 1:
-        return values if shape else values[..., 0]
-    if not -len(shape) <= axis < len(shape) or shape[axis] != channels:
-        got = shape[axis] if -len(shape) <= axis < len(shape) else "no such axis"
-        raise ValueError(
-            f"expected {channels} channels on axis {axis}, got {got} in an input of shape "
-            f"{tuple(shape)}; `channel_axis` chooses the axis"
-        )
-    trailing = len(shape) - 1 - axis % len(shape)
-    return values.view(*values.shape, *(1,) * trailing) if trailing else values
-
-
-def whole(name: str, value: Any, least: float = -math.inf) -> int:
-    """An argument that must be a whole number."""
-    wanted = "a whole number" + (f" of at least {least}" if least > -math.inf else "")
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        error = ValueError if isinstance(value, float) else TypeError
-        raise error(f"{name} must be {wanted}, got {value!r}")
-    if value < least:
-        raise ValueError(f"{name} must be {wanted}, got {value!r}")
-    return operator.index(value)
-
-
-def initial(
-    name: str, value: Any, channels: int, dtype: torch.dtype | None, positive: bool = False
-) -> Tensor:
-    """An argument that is a number or has one per channel, as a float64 vector on the CPU."""
-    try:
-        vector = torch.as_tensor(value, dtype=torch.float64, device="cpu").detach()
-    except (TypeError, ValueError):
-        raise TypeError(f"{name} must be a number, or one per channel, got {value!r}") from None
-    if vector.shape not in ((), (1,), (channels,)):
-        raise ValueError(
-            f"{name} must be a number or have shape ({channels},), got {tuple(vector.shape)}"
-        )
-    stored = vector.to(dtype or torch.get_default_dtype())
-    if not stored.is_floating_point():
+def limits_of(dtype: torch.dtype | None) -> torch.finfo:
+    if dtype and not dtype.is_floating_point:
         raise TypeError(f"dtype must be a floating-point type, got {dtype}")
-    if not (stored.isfinite() & (stored > (0 if positive else -math.inf))).all():
-        wanted = "positive and finite" if positive else "finite"
-        raise ValueError(f"{name} must be {wanted} in {stored.dtype}, got {value}")
-    return vector.expand(channels)
+    return torch.finfo(dtype or torch.get_default_dtype())
 
 
-def hold(module: nn.Module, name: str, start: Tensor, learnable: bool, **factory: Any) -> None:
+def hold(module: nn.Module, name: str, start: Array, learnable: bool, **factory: Any) -> None:
     """Give the module a parameter, or a buffer under the same key."""
-    tensor = torch.empty(start.shape, **factory).copy_(start)
+    tensor = torch.empty(start.shape, **factory).copy_(torch.from_numpy(start))
     setattr(module, name, nn.Parameter(tensor) if learnable else nn.Buffer(tensor))

@@ -12,8 +12,9 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from sigmatower.core import ActivationSpec
 from sigmatower.core import get_activation as get
+from sigmatower.dictionary.arguments import whole
 from sigmatower.dictionary.tempered import make_swish_spec
-from sigmatower.torch.activation import Activation, whole
+from sigmatower.torch.activation import Activation
 from sigmatower.torch.observation import Observer
 from sigmatower.torch.units import OMBU
 
@@ -86,8 +87,8 @@ class Replacements:
 class InPlaceOMBU(OMBU):
     """A unit that overwrites its input: the caller of an in-place module may rely on that."""
 
-    def forward(self, z: Tensor) -> Any:
-        return z.copy_(super().forward(z.clone()))
+    def evaluate(self, z: Tensor) -> Any:
+        return z.copy_(super().evaluate(z.clone()))
 
 
 def replace_activations(model: nn.Module, example_input: Any, K: int = 2) -> Replacements:

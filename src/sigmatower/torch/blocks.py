@@ -3,21 +3,17 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from sigmatower import backends
-from sigmatower.core.choosing import ORDERS
-from sigmatower.core.spec import ActivationSpec, checked_order
-from sigmatower.dictionary.units import biased
-from sigmatower.dictionary.windows import integral_derivatives, window
-from sigmatower.torch import unfused
-from sigmatower.torch.activation import Activation, as_module, hold, initial, per_channel, whole
-from sigmatower.torch.quadrature import window_integral
-
-WINDOWS = ("band", "integral")
+from sigmatower.core.spec import ActivationSpec
+from sigmatower.dictionary.arguments import WINDOWS, own_order, per_channel, start_block, whole
+from sigmatower.torch import quadrature
+from sigmatower.torch.activation import Activation, Elementwise, as_module, hold, limits_of
+from sigmatower.torch.precision import in_double, plus, result_dtype
 
 
-class OperatorBlock(nn.Module):
+class OperatorBlock(Elementwise):
     """σ, σ′, σ″ or σ⁽ⁿ⁾ at z + bias, or σ's rise or integral over z + bias ± width/2.
 
     `bias` and `width` have one value per channel, and start at `init_bias` and `init_delta`.
@@ -44,63 +40,44 @@ class OperatorBlock(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(op, str) or op not in ORDERS:
-            raise ValueError(f"op must be one of {', '.join(map(repr, ORDERS))}, got {op!r}")
-        self.op = op
-        self.channels = whole("channels", channels, 1)
+        self.op, self.channels = op, whole("channels", channels, 1)
         self.channel_axis = whole("channel_axis", channel_axis)
-        bias = initial("init_bias", init_bias, self.channels, dtype)
-        delta = 1.0 if init_delta is None else init_delta
-        width = initial("init_delta", delta, self.channels, dtype, positive=op in WINDOWS)
-        hold(self, "bias", bias, learnable_biases, device=device, dtype=dtype)
-        if op in WINDOWS:
-            hold(self, "width", width, learnable_biases, device=device, dtype=dtype)
+        limits = limits_of(dtype)
         self.base = as_module(base, self.channels, device=device, dtype=dtype)
-        spec = self.base.declared
-        self.order = _order(op, spec.name, derivative_order)
-        unfused.require_order(spec, self.order, f"op={op!r}")
-        self._numeric = op == "integral" and spec.integral is None
-        self._formula = formula = spec.formula
-        if formula and self._numeric:
-            self._formula = biased(integral_derivatives(formula), 0)
-        elif formula:
-            self._formula = biased(window(formula) if op in WINDOWS else formula, self.order)
+        self.order, values, self._formula, self._numeric = start_block(
+            op, self.base.declared, channels, init_bias, init_delta, derivative_order, limits
+        )
+        for name, start in values.items():
+            hold(self, name, start, learnable_biases, device=device, dtype=dtype)
 
     @property
     def spec(self) -> ActivationSpec:
         return self.base.spec
 
-    def forward(self, z: Tensor) -> Any:
-        axis, base = self.channel_axis, self.base
-        own = [per_channel(self.bias, z, axis)]
+    def evaluate(self, z: Tensor) -> Any:
+        axis, base, shape = self.channel_axis, self.base, z.shape
+        own = [per_channel(self.bias, shape, axis)]
         if self.op in WINDOWS:
-            own.append(per_channel(self.width, z, axis))
+            own.append(per_channel(self.width, shape, axis))
         spec = base.declared
         if self._formula:
-            y = backends.derivative(self._formula, 0, z, own + base.arguments(z, axis))
-        elif self._numeric:
-            y = unfused.integral_derivatives(spec, z, *own)
-        elif self.op in WINDOWS:
-            y = unfused.window(spec, self.order, z, *own)
-        else:
-            y = unfused.derivative(spec, self.order, z, *own)
-        if self._numeric:
-            y = y + window_integral(spec.formula.key if spec.formula else spec.forward, z, *own)
-        return y
+            y = backends.derivative(self._formula, 0, z, own + base.arguments(shape, axis))
+            return y + self._numerically(z, *own) if self._numeric else y
+        if self.op in WINDOWS:
+            return self._numerically(z, *own)
+        return own_order(spec, self.order, plus(z, *own))
+
+    def _numerically(self, z: Tensor, bias: Tensor, width: Tensor) -> Any:
+        """As much of a window as no formula gives."""
+        spec, eps = self.base.declared, torch.finfo(result_dtype(z, bias)).eps
+
+        def window(z: Tensor, bias: Tensor, width: Tensor) -> Any:
+            if self._numeric:
+                return quadrature.window_integral(spec, z + bias, width, eps)
+            return quadrature.window(spec, self.order, z + bias, width)
+
+        return in_double(window, z.detach() if self._formula else z, bias, width)
 
     def extra_repr(self) -> str:
         order = f", derivative_order={self.order}" * (self.op == "derivative")
         return f"{self.op!r}{order}, channels={self.channels}, channel_axis={self.channel_axis}"
-
-
-def _order(op: str, name: str, given: int | None) -> int:
-    fixed = ORDERS[op]
-    if fixed is None:
-        if given is None:
-            raise ValueError("op='derivative' needs a derivative_order from 0 up, got None")
-        return checked_order(name, given)
-    if given is not None and (op in WINDOWS or given != fixed):
-        raise ValueError(
-            f"op={op!r} expects derivative_order=None, got {given!r}; use op='derivative'"
-        )
-    return fixed

@@ -1,7 +1,8 @@
-"""The value of an integral block whose base has no antiderivative, by adaptive quadrature.
+"""Windows that no formula gives, computed in float64.
 
-Its derivatives are windows of the base itself, so nothing here is differentiated. The loop depends
-on the data, and is an operator of its own so that a compiled or exported graph can hold it.
+An integral's derivatives are windows of the base itself, so its adaptive quadrature is never
+differentiated. That loop depends on the data, and is an operator of its own so that a compiled or
+exported graph can hold it.
 """
 
 import functools
@@ -14,11 +15,17 @@ from numpy.polynomial import chebyshev
 from torch import Tensor
 
 from sigmatower import backends
+from sigmatower.core.choosing import has_order
+from sigmatower.core.spec import ActivationSpec
+from sigmatower.dictionary.arguments import own_order
+from sigmatower.dictionary.windows import gauss_legendre
 from sigmatower.program.recipes import build
 
 _DEGREE = 16
 _PANELS_AT_ONCE = 4096  # their values stay in cache
 _MOST_PANELS = 1 << 22
+# Made here, where torch.compile does not trace NumPy.
+_FIVE_POINTS, _SIXTEEN_POINTS = gauss_legendre(5), gauss_legendre(16)
 
 
 @functools.cache
@@ -91,10 +98,27 @@ torch.library.register_fake(
 )
 
 
-def window_integral(base: str | Callable[..., Any], z: Tensor, bias: Tensor, width: Tensor) -> Any:
-    """∫σ over z + bias ± width/2, as a constant. `base` is a formula's key, or σ itself."""
-    z = z.detach()
-    dtype = z.dtype if z.is_floating_point() else bias.dtype
-    window = torch.broadcast_tensors(z.double() + bias.detach().double(), width.detach().double())
-    run: Any = torch.ops.sigmatower.integrate if isinstance(base, str) else integrate
-    return run(base, *window, torch.finfo(dtype).eps).to(dtype)
+def window_integral(spec: ActivationSpec, x: Tensor, width: Tensor, eps: float) -> Any:
+    """∫σ over x ± width/2. It is a constant if σ has a formula, which gives its derivatives."""
+
+    def moved(end: Tensor) -> Any:
+        """A step of zero length, integrated by a rule that is right for 32 derivatives."""
+        start = end.detach()
+        step = end - start
+        return step * sum(w * spec.forward(start + u * step) for u, w in _SIXTEEN_POINTS)
+
+    centre, span = torch.broadcast_tensors(x.detach(), width.detach())
+    if spec.formula:
+        return torch.ops.sigmatower.integrate(spec.formula.key, centre, span, eps)
+    return moved(x + width / 2) - moved(x - width / 2) + integrate(spec.forward, centre, span, eps)
+
+
+def window(spec: ActivationSpec, n: int, x: Tensor, width: Tensor) -> Any:
+    """The rise of order n: the plain difference, or a Gauss rule on the slope where they agree."""
+    low, high = own_order(spec, n, x - width / 2), own_order(spec, n, x + width / 2)
+    if not has_order(spec, n + 1):
+        return high - low
+    mean: Any = sum(w * own_order(spec, n + 1, x + (u - 0.5) * width) for u, w in _FIVE_POINTS)
+    rounding = 2.0**-50 * sum(term.detach().abs() for term in (low, high, x * mean))
+    agrees = (width * mean - (high - low)).detach().abs() <= rounding
+    return torch.where(agrees, width * mean, high - low)

@@ -1,23 +1,39 @@
 """The operator multi-bias unit."""
 
-import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from sigmatower import backends
+from sigmatower.backends.torch.op import is_plain, version
 from sigmatower.core.spec import ActivationSpec, checked_order
-from sigmatower.dictionary.units import biased, unit
-from sigmatower.torch import unfused
-from sigmatower.torch.activation import Activation, as_module, hold, initial, per_channel, whole
+from sigmatower.dictionary.arguments import (
+    own_order,
+    per_channel,
+    require_order,
+    spacing_of,
+    start_unit,
+    whole,
+)
+from sigmatower.dictionary.units import biased, collapsed, unit, unit_of_terms
+from sigmatower.torch import stencils
+from sigmatower.torch.activation import Activation, Elementwise, as_module, hold, limits_of
+from sigmatower.torch.precision import in_double, plus
+
+# Up to here the plain sum loses at most two digits, and is several times faster than the series.
+_LARGEST_PLAIN_SIGN = 32
+# A base with no formula is summed plainly in float64, which from here loses the third digit.
+_LARGEST_OWN_SUM = 1e13
 
 
-class OMBU(nn.Module):
+class OMBU(Elementwise):
     """Σₖ sₖ·σ(z + bₖ) per channel, with `biases` and `signs` of shape (num_channels, K).
 
     A fresh unit is σ(z + init_bias), bit for bit. With `init_delta`, it is instead the central
-    difference of that spacing, which tends to σ⁽ᴷ⁻¹⁾(z + init_bias).
+    difference of that spacing, which tends to σ⁽ᴷ⁻¹⁾(z + init_bias) and trains as a whole.
 
     >>> z = torch.linspace(-2, 2, 3)
     >>> torch.equal(OMBU(3, K=4, base="relu")(z), z.relu())
@@ -26,6 +42,8 @@ class OMBU(nn.Module):
 
     biases: Tensor
     signs: Tensor
+    #: None while the signs are too small to cancel. Else each channel's, or 0 if it is no stencil.
+    _spacing: Tensor | None
 
     def __init__(
         self,
@@ -42,85 +60,109 @@ class OMBU(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.num_channels = whole("num_channels", num_channels, 1)
-        self.K = whole("K", K, 1)
+        start = start_unit(num_channels, K, init_bias, init_delta, limits_of(dtype))
+        self.num_channels, self.K = start.biases.shape
         self.channel_axis = whole("channel_axis", channel_axis)
-        centre = initial("init_bias", init_bias, self.num_channels, dtype)[:, None]
-        if init_delta is None:
-            biases, signs = _cancelling(centre, self.K)
-        else:
-            delta = initial("init_delta", init_delta, self.num_channels, dtype, positive=True)
-            biases, signs = _stencil(centre, delta[:, None], self.K, dtype)
-        hold(self, "biases", biases, learnable_biases, device=device, dtype=dtype)
-        hold(self, "signs", signs, learnable_signs, device=device, dtype=dtype)
+        hold(self, "biases", start.biases, learnable_biases, device=device, dtype=dtype)
+        hold(self, "signs", start.signs, learnable_signs, device=device, dtype=dtype)
         self.base = as_module(base, self.num_channels, device=device, dtype=dtype)
+        if self.base.declared.formula is None and abs(start.signs).sum(1).max() > _LARGEST_OWN_SUM:
+            raise ValueError(
+                f"float64 cannot hold the sum of a stencil of K={K} at init_delta={init_delta}; "
+                "expected a larger spacing, or a base from ActivationSpec.from_expression"
+            )
+        self._prepare()
+
+    def _prepare(self) -> None:
+        """All that follows from the stored state. torch.compile could not make it in `forward`."""
         formula = self.base.declared.formula
-        self._formula = formula and unit(formula, self.K)
+        self._formula = unit(formula, self.K) if formula else unit_of_terms(self.K)
+        self._collapsed = formula and collapsed(formula, self.K)
         self._limit = formula and biased(formula, 0)
+        self.register_buffer("_spacing", self._buffers.get("_spacing"), persistent=False)
+        #: The signs as the last call found them, to notice when a user writes others.
+        self._seen = 0, 0
+        self._review()
+
+    def _review(self) -> None:
+        """Find out whether the unit has collapsed."""
+        signs = self.signs
+        if not stencils.has_values(signs):
+            return
+        array = stencils.as_array(signs)
+        spacing = spacing_of(stencils.as_array(self.biases), array, 1 / 64)
+        if spacing is not None:
+            stencils.keep_even(self)
+        elif (abs(array) > _LARGEST_PLAIN_SIGN).any():
+            spacing = np.zeros(len(array))
+        with torch.inference_mode(False):  # it may be saved for a backward pass later
+            self._spacing = None if spacing is None else self.biases.new_tensor(spacing)
 
     @property
     def spec(self) -> ActivationSpec:
         return self.base.spec
 
-    def forward(self, z: Tensor) -> Any:
-        axis, base = self.channel_axis, self.base
-        biases, signs = per_channel(self.biases.T, z, axis), per_channel(self.signs.T, z, axis)
-        if self._formula is None:
-            return unfused.unit(base.declared, z, biases, signs)
-        return backends.derivative(self._formula, 0, z, [biases, signs, *base.arguments(z, axis)])
+    def evaluate(self, z: Tensor) -> Any:
+        axis, base, shape, signs = self.channel_axis, self.base, z.shape, self.signs
+        if is_plain([signs]) and self._seen != (id(signs), version(signs)):
+            self._seen = id(signs), version(signs)
+            if self._spacing is not None or signs.detach().abs().max() > _LARGEST_PLAIN_SIGN:
+                self._review()
+        own = [per_channel(self.biases.T, shape, axis), per_channel(signs.T, shape, axis)]
+        formula, spacing = self._formula, self._spacing
+        if self._collapsed is None:
+            return self._of_own_function(z, *own)
+        if spacing is not None:
+            formula, own = self._collapsed, [*own, per_channel(spacing, shape, axis)]
+        return backends.derivative(formula, 0, z, own + base.arguments(shape, axis))
+
+    def _of_own_function(self, z: Tensor, biases: Tensor, signs: Tensor) -> Any:
+        def total(z: Tensor, biases: Tensor, signs: Tensor) -> Any:
+            terms = [self.base.declared.forward(plus(z, bias)) for bias in biases]
+            return backends.derivative(self._formula, 0, terms[0], [biases, signs, *terms])
+
+        def widened(z: Tensor, biases: Tensor, signs: Tensor, spacing: Tensor) -> Any:
+            centre = biases.mean(0)
+            rigid = biases.detach() + (centre - centre.detach())
+            return total(z, rigid.where(spacing > 0, biases), signs)
+
+        if self._spacing is None:
+            return total(z, biases, signs)
+        spacing = per_channel(self._spacing, z.shape, self.channel_axis)
+        return in_double(widened, z, biases, signs, spacing)
 
     def analytic_derivative(self, z: Tensor, order: int | None = None) -> Any:
         """σ⁽ᵒʳᵈᵉʳ⁾(z + mean bias). The default order, K - 1, is the limit of a collapse."""
-        axis, spec = self.channel_axis, self.base.declared
+        axis, spec, shape = self.channel_axis, self.base.declared, self.checked(z).shape
         n = checked_order(spec.name, self.K - 1 if order is None else order)
-        unfused.require_order(spec, n, "analytic_derivative")
-        centre = per_channel(self.biases.mean(1), z, axis)
+        require_order(spec, n, "analytic_derivative")
+        centre = per_channel(self.biases.mean(1), shape, axis)
         if self._limit is None:
-            return unfused.derivative(spec, n, z, centre)
-        return backends.derivative(self._limit, n, z, [centre, *self.base.arguments(z, axis)])
+            return own_order(spec, n, plus(z, centre))
+        return backends.derivative(self._limit, n, z, [centre, *self.base.arguments(shape, axis)])
 
     def extra_repr(self) -> str:
         return f"num_channels={self.num_channels}, K={self.K}, channel_axis={self.channel_axis}"
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._prepare()
 
-def _cancelling(centre: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Signs (1) or (2, -1) at the centre, then pairs (1, -1) at 1/2, -1/2, 1, -1 and so on.
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if self._spacing is not None:
+            made = stencils.narrowed(self.biases, self.signs, fn(self._spacing).dtype)
+            self.biases.data, self.signs.data = made
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self._review()
+        return self
 
-    Tied biases have gradients of opposite signs and no two pairs see the same slope, so even an
-    optimiser that ignores a gradient's size separates them all.
-    """
-    offsets, signs = ([0.0], [1.0]) if count % 2 else ([0.0, 0.0], [2.0, -1.0])
-    for pair in range((count - 1) // 2):
-        offsets += [(-1) ** pair * (1 + pair // 2) / 2] * 2
-        signs += [1.0, -1.0]
-    return centre + centre.new_tensor(offsets), centre.new_tensor(signs).expand(len(centre), -1)
-
-
-def _stencil(
-    centre: Tensor, delta: Tensor, count: int, dtype: torch.dtype | None
-) -> tuple[Tensor, Tensor]:
-    """The central difference of order count - 1, on numbers that `dtype` holds exactly.
-
-    The sum divides any rounding of its own biases and signs by δ^order.
-    """
-    order, limits = count - 1, torch.finfo(dtype or torch.get_default_dtype())
-
-    def ulp(x: Tensor) -> Tensor:
-        return limits.eps * x.log2().floor().exp2()
-
-    def snap(x: Tensor, grid: Tensor) -> Tensor:
-        return (x / grid).round() * grid
-
-    grid = ulp(centre.abs() + count * delta)
-    half = snap(delta / 2, grid)
-    biases = snap(centre, grid) + half * centre.new_tensor(range(-order, count, 2))
-    weights = [(-1.0) ** (order - k) * math.comb(order, k) for k in range(count)]
-    scale = (2 * half) ** -order
-    spare_bits = math.comb(order, order // 2).bit_length()
-    signs = snap(scale, ulp(scale) * 2.0**spare_bits) * centre.new_tensor(weights)
-    if not ((signs != 0) & (signs.abs() <= limits.max)).all():
-        raise ValueError(
-            f"{limits.dtype} cannot hold a stencil of K={count} at init_delta={delta.min():g}; "
-            "expected a larger spacing, a smaller K or dtype=torch.float64"
-        )
-    return biases, signs
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+    ) -> None:
+        keys, mine = (f"{prefix}biases", f"{prefix}signs"), self.signs
+        fits = all(getattr(state.get(key), "shape", None) == mine.shape for key in keys)
+        if fits and not metadata.get("assign_to_params_buffers"):
+            made = stencils.narrowed(state[keys[0]], state[keys[1]], mine.dtype)
+            state.update(zip(keys, made, strict=True))
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+        self._review()

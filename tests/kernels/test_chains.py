@@ -1,4 +1,4 @@
-"""Random chains, fused and step by step, against plain torch operations."""
+"""Chains, fused and step by step, against plain torch operations."""
 
 import math
 import random
@@ -6,203 +6,36 @@ import random
 import numpy as np
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from sigmatower.backends.torch import chains, fused, steps
+from sigmatower.backends.torch import chains, decompositions, steps
 from sigmatower.kernels.chain import Apply, Gather, Linear, Slot, Step, Unstack, keyed
-from sigmatower.kernels.stepwise import shape_of
-from sigmatower.program.programs import Program, Result, operand
-from sigmatower.program.recipes import recipe
-from sigmatower.program.values import as_value, sqrt
+from sigmatower.kernels.selections import select
+from tests.kernels.chain_samples import (
+    Builder,
+    assert_near,
+    gradients,
+    network,
+    random_arrays,
+    random_chain,
+    run_fused,
+    sample_program,
+)
 
-# Component k of a result, from the components of two operands: for symbols and tensors alike.
-FORMS = {
-    "product": lambda k, a, b, root: a[k % len(a)] * b[0] + a[0] * b[k % len(b)],
-    "bounded": lambda k, a, b, root: (a[k % len(a)] + b[-1]) / root(1 + a[0] * a[0]),
-    "second": lambda k, a, b, root: b[-1] if k % 2 == 0 else 0.5,
-    "root": lambda k, a, b, root: root(a[0]) * b[0] if k == 0 else b[0] / root(a[0]),
-}
-
-
-@recipe
-def sample_program(form: str, first: int, second: int, size: int) -> Program:
-    a, b = operand(0, first), operand(1, second)
-    values = tuple(as_value(FORMS[form](k, a, b, sqrt)) for k in range(size or 1))
-    return Program((first, second), (Result(values, size > 0),))
+RUNNERS = pytest.mark.parametrize("run", [run_fused, steps.whole])
 
 
-class Builder:
-    """Writes a chain, and beside it the same steps on float64 tensors of (size, rows, width)."""
-
-    def __init__(self, dtype="float64"):
-        self.dtype, self.inputs, self.made, self.steps, self.functions = dtype, [], [], [], []
-
-    def slot(self, name):
-        return self.inputs[name] if name >= 0 else self.made[~name]
-
-    def input(self, size, width, per_row, dtype=None):
-        self.inputs.append(Slot(size, width, per_row, dtype or self.dtype))
-        return len(self.inputs) - 1
-
-    def step(self, op, inputs, size, width, function):
-        self.made.append(Slot(size, width, any(self.slot(i).per_row for i in inputs), self.dtype))
-        self.steps.append((op, inputs))
-        self.functions.append(function)
-        return -len(self.made)
-
-    def linear(self, x, weight, inputs, outputs, transposed=False):
-        def function(x, w):
-            w = w.reshape(inputs, outputs) if transposed else w.reshape(outputs, inputs).T
-            return (x.unflatten(2, (-1, inputs)) @ w).flatten(2)
-
-        size, width, _, _ = self.slot(x)
-        op = Linear(inputs, outputs, transposed)
-        return self.step(op, (x, weight), size, width // inputs * outputs, function)
-
-    def apply(self, form, inputs, shapes, size, axes=(), reduction="sum"):
-        def function(*given):
-            pairs = zip(given, shapes, strict=True)
-            a, b = (x.reshape(*x.shape[:2], *shape) for x, shape in pairs)
-            zero = a.new_zeros(torch.broadcast_shapes(a.shape[1:], b.shape[1:]))
-            y = torch.stack([zero + FORMS[form](k, a, b, torch.sqrt) for k in range(size or 1)])
-            if dims := [2 + axis for axis in axes]:
-                y = y.sum(dims, True) if reduction == "sum" else y.detach().amax(dims, True)
-            return y.flatten(2)
-
-        program = sample_program(form, *(self.slot(i).size for i in inputs), size)
-        width = math.prod(n for i, n in enumerate(np.broadcast_shapes(*shapes)) if i not in axes)
-        return self.step(Apply(program, shapes, axes, reduction), inputs, size, width, function)
-
-    def gather(self, inputs, index):
-        def function(*given):
-            return torch.cat([*given, torch.zeros_like(given[0][..., :1])], 2)[..., index]
-
-        return self.step(
-            Gather(tuple(index)), inputs, self.slot(inputs[0]).size, len(index), function
-        )
-
-    def unstack(self, x):
-        size, width, _, _ = self.slot(x)
-        return self.step(
-            Unstack(), (x,), 0, (size or 1) * width, lambda x: x.permute(1, 2, 0).flatten(1)[None]
-        )
-
-    def finish(self, outputs, singular=False):
-        def number(name):
-            return name if name >= 0 else len(self.inputs) + ~name
-
-        listed = [
-            Step(op, tuple(map(number, given)), number(~i))
-            for i, (op, given) in enumerate(self.steps)
-        ]
-        chain = keyed(self.inputs + self.made, listed, list(map(number, outputs)), singular)
-
-        def reference(arrays, rows):
-            pairs = zip(arrays, self.inputs, strict=True)
-            values = [x.double().reshape(slot.size or 1, -1, slot.width) for x, slot in pairs]
-            for step, function in zip(listed, self.functions, strict=True):
-                values.append(function(*(values[i] for i in step.inputs)))
-            return [values[i].reshape(shape_of(chain.slots[i], rows)) for i in chain.outputs]
-
-        return chain, reference
+def trainable(chain, rows):
+    return [x.requires_grad_() for x in random_arrays(chain, rows)]
 
 
-def random_chain(seed):
-    pick = random.Random(seed)
-    b, size = Builder(pick.choice(["float32", "float64"])), pick.choice([0, 1, 3])
-    names = [b.input(size, pick.choice([1, 2, 6, 12]), per_row) for per_row in (False, True)]
-
-    def divisor(n):
-        return pick.choice([d for d in range(1, n + 1) if n % d == 0] + [n])
-
-    def having(width, fits=lambda slot: True):
-        return [i for i in names if b.slot(i).width == width and fits(b.slot(i))]
-
-    for _ in range(pick.randint(3, 9)):
-        x = pick.choice(names + names[-1:] * 3)
-        own, kind = b.slot(x), pick.choice("lllaaaggu")
-        if kind == "l":
-            inputs = divisor(own.width)
-            outputs = pick.choice([1, 2, 3] if inputs < own.width else [1, 5, 12, 18, 40])
-            count = inputs * outputs
-            weight = b.input(0, count + 2, False)
-            order = pick.choice(
-                [range(count), range(2, count + 2), pick.sample(range(count), count)]
-            )
-            known = having(count, lambda slot: not (slot.size or slot.per_row))
-            weight = pick.choice(known) if known else b.gather((weight,), list(order))
-            names += weight, b.linear(x, weight, inputs, outputs, pick.random() < 0.3)
-        elif kind == "a":
-            n = divisor(own.width)
-            shape = n, own.width // n, 1
-            other = tuple(pick.choice([1, k, k]) for k in (*shape[:2], 3 if own.width < 20 else 1))
-            known = having(math.prod(other))
-            fresh = pick.choice([0, size]), math.prod(other), pick.random() < 0.3
-            y = (
-                pick.choice(known)
-                if known
-                else b.input(*fresh, None if fresh[2] else pick.choice([None, "float64"]))
-            )
-            pairs = pick.sample([(x, shape), (y, other)], 2)
-            axes = tuple(i for i in range(3) if pick.random() < 0.2)
-            form, reduction = (
-                pick.choice(["product", "bounded", "bounded", "second"]),
-                pick.choice(["sum"] * 3 + ["max"]),
-            )
-            names.append(
-                b.apply(
-                    form, *zip(*pairs, strict=True), pick.choice([0, size, size]), axes, reduction
-                )
-            )
-        elif kind == "g":
-            alike = [i for i in names if b.slot(i)[::2] == own[::2]]
-            inputs = (x, *pick.choices(alike, k=pick.choice([0, 0, 1, 2])))
-            total = sum(b.slot(i).width for i in inputs)
-            grid = np.arange(total).reshape(divisor(total), -1)
-            scattered = pick.choices(range(-1, total), k=pick.choice([4, 9, 24]))
-            index = pick.choice([grid, grid.T, grid[:, ::2], grid[-2:, -2:].T, np.array(scattered)])
-            names.append(b.gather(inputs, index.ravel().tolist()[:60]))
-        else:
-            names.append(b.unstack(x))
-    names.append(
-        b.apply(
-            "bounded",
-            (names[-1], 1),
-            ((b.slot(names[-1]).width, 1), (1, b.slot(1).width)),
-            size,
-            (1,),
-        )
-    )
-    outputs = {names[-1], *pick.choices([i for i in names if i < 0], k=2)}
-    return b.finish(sorted(outputs), pick.random() < 0.3)
-
-
-def random_arrays(chain, rows, seed=0):
-    torch.manual_seed(seed)
-    return [
-        (0.5 * torch.randn(shape_of(slot, rows), dtype=getattr(torch, slot.dtype))).requires_grad_(
-            bool(torch.rand(()) < 0.8)
-        )
-        for slot in chain.slots[: len(chain.inputs)]
-    ]
-
-
-def gradients(outputs, arrays, seeds, **options):
-    wanted = [x for x in arrays if x.requires_grad]
-    terms = [(y * g).sum() for y, g in zip(outputs, seeds, strict=True) if g is not None]
-    total = sum(terms) + sum(0 * x.sum() for x in wanted)
-    return torch.autograd.grad(total, wanted, **options) if wanted else ()
-
-
-def run_fused(chain, arrays, rows):
-    return fused.run(chain, arrays, rows, tuple(i for i, x in enumerate(arrays) if x.requires_grad))
-
-
-def assert_near(found, expected, chain):
-    eps = max(np.finfo(slot.dtype).eps for slot in chain.slots)
-    for ours, theirs in zip(found, expected, strict=True):
-        bound = 500 * eps * max(theirs.abs().max().item(), 1)
-        assert_close(ours.double(), theirs.double(), rtol=0, atol=bound)
+def with_gradients(outputs, arrays):
+    seeds = [torch.arange(y.numel()).cos().view(y.shape) for y in outputs]
+    return [*outputs, *gradients(outputs, arrays, seeds)]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -240,3 +73,214 @@ def test_each_rows_own_gradients(seed, guarded):
         given = [g[:, row].reshape(y.shape) for g, y in zip(seeds, outputs, strict=True)]
         expected = gradients(outputs, [arrays[i] for i in shared], given)
         assert_near([out[i][:, row] - 1 for i in shared], [g.flatten() for g in expected], chain)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("runs", "inputs", "outputs"), [(1, 37, 70), (3, 100, 91), (7, 9, 4)])
+def test_wide_layers_and_layers_on_runs(runs, inputs, outputs, transposed, guarded):
+    b = Builder("float32")
+    x, weight = b.input(2, runs * inputs, True), b.input(0, inputs * outputs, False)
+    chain, reference = b.finish([b.linear(x, weight, inputs, outputs, transposed)])
+    arrays = [guarded(x) for x in trainable(chain, 77)]
+    found = with_gradients(run_fused(chain, arrays, 77), arrays)
+    assert_near(found, with_gradients(reference(arrays, 77), arrays), chain)
+
+
+def test_heavy_shared_steps_are_run_apart():
+    chain, reference = network(20_000)
+    arrays = trainable(chain, 9)
+    outputs = chains.run(chain, arrays, 9)
+    assert len(chains.recorded(outputs[1].grad_fn)[0].steps) == len(chain.steps) - 1
+    outputs = [y.add_(0) for y in outputs]
+    assert_near(
+        with_gradients(outputs, arrays), with_gradients(reference(arrays, 9), arrays), chain
+    )
+
+
+@RUNNERS
+@pytest.mark.parametrize("width", [3, 100])
+def test_a_zero_gradient_adds_nothing_through_an_infinite_value(run, width):
+    b = Builder()
+    x, factor, weight = b.input(0, 1, True), b.input(0, width, False), b.input(0, width**2, False)
+    y = b.linear(b.apply("root", (x, factor), ((1,), (width,)), 2), weight, width, width)
+    chain, _ = b.finish([y], singular=True)
+    _, factor, weight = trainable(chain, 3)
+    x = torch.tensor([0.0, 1.0, 4.0], dtype=torch.float64)
+    value, slope = run(chain, [x, factor, weight], 3)[0]
+    expected = 3 * (weight.view(width, width) @ factor).sum()
+    found = torch.autograd.grad(value.sum(), [factor, weight], retain_graph=True)
+    assert_close(found, torch.autograd.grad(expected, [factor, weight]))
+    assert not torch.autograd.grad(slope.sum(), weight)[0].isfinite().any()
+
+
+@pytest.mark.parametrize("singular", [False, True])
+def test_every_kind_of_differentiation(singular):
+    chain, reference = network(3, singular)
+    arrays = trainable(chain, 2)
+
+    def run(*arrays):
+        return tuple(chains.run(chain, arrays, 2))
+
+    assert torch.autograd.gradcheck(run, arrays, check_forward_ad=True, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(run, arrays, check_fwd_over_rev=True)
+    for outer in (torch.func.jacrev, torch.func.jacfwd):
+        for inner in (torch.func.jacrev, torch.func.jacfwd):
+            ours, theirs = (
+                outer(inner(f, 2), 3)(*arrays)
+                for f in (lambda *a: run(*a)[0], lambda *a: reference(a, 2)[0])
+            )
+            assert_close(ours, theirs)
+
+
+@RUNNERS
+def test_no_rows(run):
+    chain, _ = network()
+    arrays = trainable(chain, 0)
+    outputs = run(chain, arrays, 0)
+    assert [y.shape for y in outputs] == [(0, 7), (2, 0, 3), (2, 12)]
+    assert not any(g.any() for g in gradients(outputs[:2], arrays, outputs[:2]))
+
+
+def test_no_features():
+    b = Builder()
+    x, weight = b.input(2, 0, True), b.input(0, 0, False)
+    largest = b.apply("product", (x, weight), ((0,), (0,)), 0, (0,), "max")
+    layer = b.step(Linear(0, 3), (x, weight), 2, 3, None)
+    chain, _ = b.finish([largest, layer, b.gather((x,), [-1]), b.gather((layer,), [])])
+    outputs = chains.run(chain, trainable(chain, 4), 4)
+    expected = torch.full((4, 1), -math.inf), *(torch.zeros(2, 4, n) for n in (3, 1, 0))
+    assert_close(outputs, expected, check_dtype=False)
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, function, types, args, kwargs=None):
+        self.seen.append((function, result := function(*args, **kwargs or {})))
+        return result
+
+
+def test_another_device_gets_no_copy_from_the_host_and_no_float64():
+    b = Builder("float32")
+    number, x = b.input(0, 1, False, "float64"), b.input(2, 6, True)
+    y = b.gather((b.apply("product", (number, x), ((1,), (6,)), 2),), [5, 0, 3, 3, -1, 1])
+    chain, _ = b.finish([y])
+    arrays = [torch.tensor(2.0, dtype=torch.float64), torch.empty(2, 5, 6, device="meta")]
+    chains.run(chain, arrays, 5)
+    hits = steps._kept_index.cache_info().hits
+    with Operations() as operations:
+        assert chains.run(chain, arrays, 5)[0].shape == (2, 5, 6)
+    assert steps._kept_index.cache_info().hits == hits + 1
+    for function, result in operations.seen:
+        for y in result if isinstance(result, list) else [result]:
+            assert y.is_cpu or (y.dtype != torch.float64 and "_to_copy" not in str(function))
+
+
+def test_slices_and_permutations_need_no_index():
+    grid = np.arange(60).reshape(3, 4, 5)
+    for picked in (grid, grid[1:, :, 2], grid.transpose(2, 0, 1), grid[:, 1:3].T, grid[2, 1, ::2]):
+        assert select(picked.ravel().tolist(), [60]).index is None
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "width"),
+    [
+        (Gather((0, 4)), (0,), 2),
+        (Gather((0, -2)), (0,), 2),
+        (Gather((0, 1)), (0,), 3),
+        (Gather((0, 1)), (2,), 2),
+        (Gather((0, 1)), (-3,), 2),
+        (Linear(4, 3), (0, 1), 3),
+        (Linear(4, 2), (0, 1), 4),
+        (Linear(-4, -2), (0, 1), 2),
+        (Unstack(), (0,), 4),
+        (Apply(sample_program("product", 2, 0, 2), ((4, 1), (1, 9))), (0, 1), 36),
+        (Apply(sample_program("product", 2, 0, 2), ((4, 1), (1, 8)), (2,)), (0, 1), 32),
+        (Apply(sample_program("product", 3, 0, 2), ((4, 1), (1, 8))), (0, 1), 32),
+        (Apply(sample_program("product", 2, 0, 3), ((4, 1), (1, 8))), (0, 1), 32),
+    ],
+)
+def test_a_step_that_would_leave_its_arrays_is_refused(op, inputs, width):
+    slots = [Slot(2, 4, True, "float32"), Slot(0, 8, False, "float32")]
+    with pytest.raises(ValueError, match="cannot make"):
+        keyed([*slots, Slot(2, width, True, "float32")], [Step(op, inputs, 2)], [2], False)
+
+
+class Module(torch.nn.Module):
+    def __init__(self, chain):
+        super().__init__()
+        self.chain = chain
+
+    def forward(self, x, slopes, first, second):
+        return tuple(chains.run(self.chain, [x, slopes, first, second], x.shape[0]))
+
+
+def operators_of(graph):
+    names = (str(node.target) for node in graph.graph.nodes)
+    return [name.split(".")[1] for name in names if name.startswith("sigmatower")]
+
+
+def test_a_compiled_graph_keeps_both_passes_fused_for_any_rows(set_threads):
+    (chain, reference), graphs = network(), []
+
+    def keep(graph, inputs):
+        graphs.append(operators_of(graph))
+        return make_boxed_func(graph)
+
+    backend = aot_autograd(fw_compiler=keep)
+    compiled = torch.compile(Module(chain), backend=backend, fullgraph=True, dynamic=True)
+    for rows in (5, 100):
+        arrays = trainable(chain, rows)
+        set_threads(1)
+        outputs = compiled(*arrays)
+        set_threads(3)
+        assert_close(
+            with_gradients(outputs, arrays), with_gradients(reference(arrays, rows), arrays)
+        )
+    assert graphs == [["chain_forward"], ["chain_backward"]]
+
+
+def test_a_traced_graph_is_differentiable_in_what_it_was_not_traced_for():
+    chain, reference = network()
+    arrays = [x.detach() for x in random_arrays(chain, 5)]
+    graph = make_fx(Module(chain))(*arrays)
+    assert operators_of(graph) == ["chain_forward"]
+    arrays = trainable(chain, 5)
+    assert_close(
+        with_gradients(graph(*arrays), arrays), with_gradients(reference(arrays, 5), arrays)
+    )
+
+
+def test_an_exported_graph_holds_one_operator_or_none(tmp_path):
+    chain, reference = network()
+    shapes = {0: torch.export.Dim("rows")}, None, None, None
+    program = torch.export.export(
+        Module(chain), tuple(random_arrays(chain, 5)), dynamic_shapes=shapes
+    )
+    torch.export.save(program, tmp_path / "chain.pt2")
+    loaded, plain = (
+        torch.export.load(tmp_path / "chain.pt2"),
+        program.run_decompositions(decompositions()),
+    )
+    assert (operators_of(loaded), operators_of(plain)) == (["chain"], [])
+    arrays = trainable(chain, 40)
+    expected = reference(arrays, 40)
+    assert_close(plain.module()(*arrays), expected)
+    assert_close(with_gradients(loaded.module()(*arrays), arrays), with_gradients(expected, arrays))
+    batch = torch.stack([arrays[0], arrays[0]])
+    mapped = torch.vmap(lambda x: chains.operator(chain.key, [x, *arrays[1:]], 40, [])[0])(batch)
+    assert_close(mapped[1], reference(arrays, 40)[0])
+
+
+def test_the_operators_check_what_a_file_may_hold():
+    chain, _ = network()
+    arrays = random_arrays(chain, 5)
+    for operator in (chains.operator, torch.ops.sigmatower.chain_forward):
+        with pytest.raises(ValueError, match="key of a chain"):
+            operator(chain.steps[2].op.program.key, arrays, 5, [])
+        with pytest.raises(ValueError, match="takes 4 arrays"):
+            operator(chain.key, arrays[:3], 5, [])
+        with pytest.raises(RuntimeError, match="expected 1000 torch"):
+            operator(chain.key, arrays, 500, [])

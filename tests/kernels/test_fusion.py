@@ -1,6 +1,8 @@
 """Fused chains against the same chains run step by step, and against nested autograd."""
 
 import random
+import re
+import tracemalloc
 from itertools import pairwise
 
 import pytest
@@ -10,8 +12,8 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import sigmatower as st
-from sigmatower.backends.torch import chains
-from sigmatower.kernels.cpu import memory
+from sigmatower.backends.torch import steps
+from sigmatower.kernels.cpu import fusion, memory
 from sigmatower.torch import derivatives, explain, laplacian
 
 DT, DX = st.partials(2)
@@ -106,7 +108,7 @@ def test_fused_and_stepwise_agree_and_stay_inside_their_buffers(seed, guarded, m
 
     assert explain(net, x, operators).fused
     fused = step()
-    monkeypatch.setattr(chains, "obstacle", lambda *_: "the reference")
+    monkeypatch.setattr(fusion.Profile, "obstacle", lambda *_: "the reference")
     for ours, theirs in zip(fused, step(), strict=True):
         bound = 500 * torch.finfo(x.dtype).eps * max(theirs.abs().max().item(), 1e-2)
         assert_close(ours, theirs, rtol=0, atol=bound)
@@ -180,19 +182,62 @@ def test_gradients_summed_over_a_million_points_keep_their_digits():
         assert (single - double).abs().max() < 1e-6 * double.abs().max()
 
 
-@pytest.mark.parametrize("largest_layer", [chains._LARGEST_LAYER, 0])
-def test_no_grad_needs_no_memory_per_point_beyond_the_output(largest_layer, monkeypatch):
-    monkeypatch.setattr(chains, "_LARGEST_LAYER", largest_layer)
-    monkeypatch.setattr(chains, "_LARGEST_BATCH", 1 << 16)
-    chains._fixed_obstacle.cache_clear()
+@pytest.mark.parametrize("fused", [True, False])
+def test_no_grad_needs_no_memory_per_point_beyond_the_output(fused, monkeypatch, set_threads):
+    """torch's profiler sees only torch's allocations, and tracemalloc only NumPy's."""
+    set_threads(2)
+    if not fused:
+        monkeypatch.setattr(fusion.Profile, "obstacle", lambda *_: "the test's choice")
+        monkeypatch.setattr(steps, "_LARGEST_BATCH", 1 << 16)
     net, x = mlp(2, 64, 64, 1), points(30_001)
     with torch.no_grad():
         expected = laplacian(net, x[-9:])
+        laplacian(net, x)
+        memory._idle.clear()
         with torch.profiler.profile(profile_memory=True) as profile:
+            tracemalloc.start()
             result = laplacian(net, x)
-    chains._fixed_obstacle.cache_clear()
-    assert max(event.self_cpu_memory_usage for event in profile.events()) <= 4 * result.nbytes
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+    peak += max(event.self_cpu_memory_usage for event in profile.events())
+    assert peak <= 8 * result.nbytes  # one layer takes 256 times the result
     assert_close(result[-9:], expected)
+
+
+def shrink(net):
+    net[2].weight.data = torch.empty(0, dtype=torch.float32)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        nn.Module.double,
+        shrink,
+        lambda net: nn.utils.vector_to_parameters(torch.zeros(151), net.parameters()),
+        lambda net: net[2].weight.untyped_storage().resize_(0),
+    ],
+)
+def test_a_weight_replaced_before_the_backward_pass_is_an_error_or_harmless(change):
+    net, x = mlp(2, 10, 10, 1, dtype=torch.float32), points(5, dtype=torch.float32)
+    expected = torch.autograd.grad(loss_of(derivatives(net, x.requires_grad_(), BURGERS)), x)
+    loss = loss_of(derivatives(net, x, BURGERS))
+    change(net)
+    try:
+        found = torch.autograd.grad(loss, x)
+    except RuntimeError as error:
+        assert re.search("replaced|freed", str(error))
+    else:
+        assert_close(found, expected)
+
+
+def test_hooks_may_keep_saved_tensors_in_half_precision():
+    net, x = mlp(2, 20, 20, 1, dtype=torch.float32), points(100, dtype=torch.float32)
+    expected = gradients(loss_of(derivatives(net, x, BURGERS)), net.parameters())
+    hooks = torch.autograd.graph.saved_tensors_hooks
+    with hooks(torch.Tensor.bfloat16, torch.Tensor.float):
+        loss = loss_of(derivatives(net, x, BURGERS))
+    for ours, theirs in zip(gradients(loss, net.parameters()), expected, strict=True):
+        assert (ours - theirs).norm() < 0.03 * theirs.norm()
 
 
 def test_explain_names_channels_fusion_and_obstacles():

@@ -32,8 +32,8 @@ def test_every_kind_of_kernel_compiles_to_vector_code(name, double):
         tiles.product(target, double, 4, 3, True, True),
         tiles.outer(target, double, 4, 3, True, True),
         moves.fold(target, double, "float64"),
-        moves.fold_lanes(target, double, "float32"),
-        moves.deposit(target, double, "float32"),
+        moves.fold_lanes(target, double, "float64"),
+        moves.deposit(target, double, "float64"),
     ]
     for function in arithmetic:
         assert FUSED_MULTIPLY_ADD[name] in assembly(function, target)

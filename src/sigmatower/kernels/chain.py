@@ -5,7 +5,7 @@ A row's features are flat, so reshaping them is free. A step that needs a shape 
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -70,7 +70,7 @@ class Gather(NamedTuple):
     The inputs have the output's size and dtype, and rows if it has.
     """
 
-    index: tuple[int, ...]
+    index: tuple[int, ...]  # type: ignore[assignment]
 
 
 class Unstack(NamedTuple):
@@ -105,13 +105,13 @@ class Chain(Keyed):
 
 
 _DTYPES = "float16", "bfloat16", "float32", "float64"
-_OPS = {op.__name__: op for op in (Apply, Linear, Gather, Unstack)}
+_OPS: dict[str, Callable[..., Op]] = {op.__name__: op for op in (Apply, Linear, Gather, Unstack)}
 
 
 def keyed(slots: list[Slot], steps: list[Step], outputs: list[int], singular: bool) -> Chain:
     """The one chain with these parts."""
     literal = tuple((type(step.op).__name__, tuple(step.op), step.inputs) for step in steps)
-    return chain(tuple(map(tuple, slots)), literal, tuple(outputs), singular)
+    return chain(tuple((*slot,) for slot in slots), literal, tuple(outputs), singular)
 
 
 @recipe

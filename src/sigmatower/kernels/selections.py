@@ -61,7 +61,9 @@ def select(index: Sequence[int], widths: Sequence[int]) -> Selection:
 
 def _box(source: int, index: NDArray[np.int64], width: int) -> Box | None:
     """The box that has these features in this order, if one has."""
-    strides, lengths, rest = [], [], index
+    strides: list[int] = []
+    lengths: list[int] = []
+    rest = index
     while len(rest) > 1:
         steps = np.diff(rest)
         length = 1 + int(np.argmax(np.append(steps != steps[0], True)))

@@ -75,6 +75,11 @@ def _prepared(chain: Chain) -> list[tuple[Step, Selection | None, list[int]]]:
     ]
 
 
+def indexed(chain: Chain) -> list[Selection]:
+    """The selections that `Library.take` is asked for, in order."""
+    return [found for _, found, _ in _prepared(chain) if found and found.index is not None]
+
+
 def _shaped(x: Any, shape: Shape) -> Any:
     return x if x.shape == shape else x.reshape(shape)
 

@@ -1,4 +1,4 @@
-"""torch tensors. Every program runs through one operator, `sigmatower::run`."""
+"""torch tensors. A program runs through the operator `sigmatower::run`, a chain through `chain`."""
 
 import functools
 import math
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sigmatower.backends.torch import chains
 from sigmatower.backends.torch.launch import as_aten
 from sigmatower.backends.torch.op import is_plain, operator, run
 from sigmatower.program.recipes import build
@@ -70,4 +71,4 @@ def is_readable(x: Tensor) -> bool:
 
 def decompositions() -> dict[Any, Any]:
     """For `ExportedProgram.run_decompositions`: the graph then runs without this library."""
-    return {operator: as_aten}
+    return {operator: as_aten, chains.operator: chains.as_steps}

@@ -32,11 +32,11 @@ class Launch:
         self.outputs = [(shape_of(chain.slots[i], rows), self.dtypes[i]) for i in chain.outputs]
         self.shared = [i for i in chain.inputs if not chain.slots[i].per_row]
         self.dtype = getattr(torch, self.compiled.dtype)
-        self.saved_bytes = self.compiled.saved_bytes(rows)
+        self.saved = self.compiled.saved_bytes(rows) // self.dtype.itemsize
 
-    def new_saved(self) -> Tensor:
+    def new_saved(self, count: int) -> Tensor:
         """Numbers and not bytes, so that a hook may pack it as it would any other tensor."""
-        return torch.from_numpy(allocate(self.saved_bytes).view(self.compiled.dtype))
+        return torch.from_numpy(allocate(count * self.dtype.itemsize).view(self.compiled.dtype))
 
     def forward(self, saved: int, arrays: Sequence[Tensor]) -> list[Tensor]:
         outputs = [empty(*output) for output in self.outputs]
@@ -50,7 +50,7 @@ class Launch:
         # A hook on saved tensors may give them back in another layout.
         saved, arrays, given = dense(saved), [*map(dense, arrays)], [*map(dense, seeds.values())]
         addresses = [
-            address(saved, self.dtype, self.saved_bytes // self.dtype.itemsize),
+            address(saved, self.dtype, self.saved),
             *map(address, arrays, self.dtypes, self.counts),
             *[
                 address(x, self.dtypes[i], self.counts[i])
@@ -78,7 +78,7 @@ def run(
 class _Fused(_SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, call: Launch, *arrays: Tensor) -> tuple[Tensor, ...]:
-        saved = call.new_saved()
+        saved = call.new_saved(call.saved)
         ctx.call = call
         ctx.storages = [(i, arrays[i], arrays[i].untyped_storage()) for i in call.shared]
         ctx.set_materialize_grads(False)
@@ -106,7 +106,7 @@ class _Fused(_SingleLevelFunction):
 
 def recorded(node: Any) -> tuple[Chain, Sequence[Tensor]] | None:
     """The chain and the inputs behind a node of autograd's graph, if it is a fused chain."""
-    if not isinstance(node, _Fused._backward_cls):  # type: ignore[attr-defined]
+    if type(node) is not _Fused._backward_cls:
         return None
     return node.call.chain, node.saved_tensors[1:]
 

@@ -7,7 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _get_dispatch_mode, _TorchDispatchModeKey
+from torch._ops import _len_torch_dispatch_stack_pre_dispatch
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes
 
 from sigmatower.backends.torch import op
 from sigmatower.backends.torch.launch import empty
@@ -19,6 +22,15 @@ from sigmatower.program.programs import Program
 
 # Elements in a step's result when there is no gradient to keep it whole for.
 _LARGEST_BATCH = 1 << 22
+
+
+def is_traced() -> bool:
+    modes = _TorchDispatchModeKey.FAKE, _TorchDispatchModeKey.PROXY
+    return (
+        torch.compiler.is_compiling()
+        or any(_get_dispatch_mode(mode) is not None for mode in modes)
+        or bool(_len_torch_dispatch_stack_pre_dispatch())
+    )
 
 
 def in_forward_mode() -> bool:
@@ -59,8 +71,8 @@ class _CarefulLinear(torch.autograd.Function):
 
 
 class _Torch:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, indices: Mapping[Selection, Tensor]) -> None:
+        self.device, self._indices = device, indices
 
     def here(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """A product takes a number from the host by value, where a copy would make it wait."""
@@ -89,25 +101,44 @@ class _Torch:
         return torch.cat(list(pieces), -1)
 
     def take(self, x: Tensor, selection: Selection) -> Tensor:
-        # A tensor made under a trace or a transform must not outlive it.
-        index = (_kept_index if op.is_plain(()) else _index)(selection, x.device)
+        index = self._indices.get(selection)
+        index = _index(selection, x.device) if index is None else index
         return x.gather(-1, index.expand(*x.shape[:-1], -1))
 
     def zeros(self, shape: Shape, dtype: str) -> Tensor:
         return torch.zeros(shape, dtype=getattr(torch, dtype), device=self.device)
 
 
+def _device(arrays: Sequence[Tensor]) -> torch.device:
+    return next((x.device for x in arrays if not x.is_cpu), arrays[0].device)
+
+
+def indices(chain: Chain, arrays: Sequence[Tensor]) -> list[Tensor]:
+    """The constants that `whole` needs, and makes if it is not given them."""
+    return [_index(selection, _device(arrays)) for selection in stepwise.indexed(chain)]
+
+
 def _index(selection: Selection, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):  # it may be saved for a backward pass later
+    """A trace has its own tensors, which must not outlive it."""
+    return (
+        torch.tensor(selection.index, device=device)
+        if is_traced()
+        else _kept_index(selection, device)
+    )
+
+
+@functools.lru_cache(256)
+def _kept_index(selection: Selection, device: torch.device) -> Tensor:
+    """An ordinary tensor, whatever mode or transform its first use is under."""
+    with torch.inference_mode(False), torch._C._DisableFuncTorch(), _disable_current_modes():
         return torch.tensor(selection.index, device=device)
 
 
-_kept_index = functools.lru_cache(256)(_index)
-
-
-def whole(chain: Chain, arrays: Sequence[Tensor], rows: int) -> list[Tensor]:
+def whole(
+    chain: Chain, arrays: Sequence[Tensor], rows: int, made: Sequence[Tensor] = ()
+) -> list[Tensor]:
     """All rows at once."""
-    library = _Torch(next((x.device for x in arrays if not x.is_cpu), arrays[0].device))
+    library = _Torch(_device(arrays), dict(zip(stepwise.indexed(chain), made, strict=False)))
     if library.device.type != "cpu":
         moved = {i for step in chain.steps if not isinstance(step.op, Apply) for i in step.inputs}
         arrays = [library.here(x, x.dtype) if i in moved else x for i, x in enumerate(arrays)]
@@ -182,7 +213,7 @@ def batched(chain: Chain, arrays: Sequence[Tensor], rows: int) -> list[Tensor]:
             ]
             for indices, side in ((chain.inputs, arrays), (chain.outputs, outputs))
         )
-        results = stepwise.run(chain, inputs, count, _Torch(arrays[0].device))
+        results = stepwise.run(chain, inputs, count, _Torch(arrays[0].device, {}))
         for target, result in zip(targets, results, strict=True):
             target.copy_(result)
     return outputs

@@ -254,9 +254,9 @@ class Backward(Forward):
             factors = start, padded(vectors), self.item
             self.product(factors, turned, total, (outputs, across), True, self.careful)
         weight = self.gradient(step.weight.buffer).start.plus(int(step.weight.at[0]) * self.item)
-        strides = [self.item * stride for stride in step.op.strides]
+        down, along = (self.item * stride for stride in step.op.strides)
         target = tiles.scalar(HOST, self.calls.double) if transposed else HOST
-        arrays = total.start, pitch, weight, *strides, outputs, inputs
+        arrays = total.start, pitch, weight, down, along, outputs, inputs
         self.calls.add("after", moves.fold, [self.dtype], *arrays, target=target)
 
 

@@ -170,7 +170,7 @@ class Table:
     def shares(self, rows: int, most: int) -> tuple[int, int]:
         """The number of parts for at most this many threads, and the bytes of memory for each."""
         count = -(-rows // self._tile)
-        parts = min(most, count)
+        parts = min(most, count) or 1
         return parts, self._size + 2 * self._sums * (count > parts * _TILES_PER_SUM)
 
     def arguments(self, rows: int, parts: int, memory: int, size: int, *given: int) -> bytes:
@@ -178,7 +178,7 @@ class Table:
         return self._pack(address_of(self._plan), rows, parts, memory, size, 0, 0, *given)
 
     def run(self, rows: int, *given: int) -> NDArray[np.uint8]:
-        """Make the calls for one or more rows, and return memory that starts with the sums.
+        """Make the calls, and return memory that starts with the sums.
 
         Each part has a fixed share of the tiles, so the sums repeat bit for bit.
         """

@@ -86,13 +86,13 @@ class Profile:
 profile = functools.lru_cache(256)(Profile)
 
 
-def tile_groups(chain: Chain, rows: int) -> int:
+def tile_groups(chain: Chain, rows: int, cores: int = 0) -> int:
     """Vectors of rows in a tile. From one to eight, large steps differ by about a tenth.
 
     Four fill whole register blocks. Fewer keep a large tile in cache, and share out a few rows.
     """
     groups, lanes = _largest_tile(chain)
-    enough = rows // (2 * threads.count() * lanes)
+    enough = rows // (2 * (cores or threads.count()) * lanes)
     while groups > 1 and groups > enough:
         groups //= 2
     return groups
@@ -105,6 +105,17 @@ def _largest_tile(chain: Chain) -> tuple[int, int]:
     vectors = max(buffer.elements for buffer in buffers)
     groups = 4 if size <= 4 or vectors <= 640 else 2 if size <= 10 else 1
     return groups, HOST.lanes(buffers[0].slot.dtype == "float64")
+
+
+def most_saved(chain: Chain, rows: int) -> int:
+    """Enough numbers for the saved block, whatever the host and the tile."""
+    return (rows + 64) * _saved_per_row(chain)
+
+
+@functools.lru_cache(256)
+def _saved_per_row(chain: Chain) -> int:
+    elements = sum(b.elements for b in {view.buffer for view in lower(chain)} if is_costly(b))
+    return elements + elements // 8 + 1
 
 
 def _names(role: str, indices: Sequence[int]) -> list[tuple[str, int]]:
@@ -147,6 +158,8 @@ class Fused:
     def _backward(self, given: tuple[int, ...], careful: bool) -> Table:
         """It takes the saved block, the inputs, the gradients of the outputs `given`, and those of
         the wanted inputs to fill. See `Chain.singular` for `careful`."""
+        if not set(given) <= set(self.chain.outputs):
+            raise ValueError(f"the outputs of this chain are {self.chain.outputs}, got {given}")
         writer = Backward(self.chain, self._groups, self._saved, self.wanted, given, careful)
         names = self._arguments + _names("gradient", given + self.wanted)
         return Table(writer.calls, self._tile, names)

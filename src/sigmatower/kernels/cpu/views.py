@@ -35,7 +35,7 @@ class Buffer:
 
     @property
     def whole(self) -> "View":
-        index = np.arange(0, self.elements, self.components, np.int32)
+        index = np.arange(0, self.elements, self.components, dtype=np.int32)
         return View(self, index, self.components)
 
 
@@ -50,7 +50,7 @@ class View(NamedTuple):
         return self._replace(at=self.at[features])
 
     def unstacked(self) -> "View":
-        every = self.at[:, None] + np.arange(self.components, dtype=np.int32)
+        every = np.add.outer(self.at, np.arange(self.components, dtype=np.int32))
         return View(self.buffer, every.ravel(), 1)
 
     def covers(self) -> bool:
@@ -164,7 +164,7 @@ def _gather(index: NDArray[np.int64], given: Sequence[View], slot: Slot) -> View
     starts = np.cumsum([0, *(len(view.at) for view in given)])
     distinct, inverse = np.unique(index, return_inverse=True)
     sources = np.searchsorted(starts, distinct, "right") - 1
-    first = given[sources[0]]
+    first = given[int(sources[0])]
     if sources[0] >= 0 and all(given[i].buffer is first.buffer for i in np.unique(sources)):
         return first._replace(at=np.concatenate([view.at for view in given])[index])
     # Each feature that is needed is copied once, however often the result repeats it.

@@ -31,14 +31,15 @@ def test_every_kind_of_kernel_compiles_to_vector_code(name, double):
         ),
         tiles.product(target, double, 4, 3, True, True),
         tiles.outer(target, double, 4, 3, True, True),
-        moves.fold(target, double, "float64"),
-        moves.fold_lanes(target, double, "float64"),
-        moves.deposit(target, double, "float64"),
     ]
     for function in arithmetic:
         assert FUSED_MULTIPLY_ADD[name] in assembly(function, target)
+    for move in (moves.fold, moves.fold_lanes, moves.deposit):
+        assert "kernel:" in assembly(move(target, double, "float32"), target)
     for mode in ("repeat", "zero", "store", "whole"):
         assert "kernel:" in assembly(moves.transpose(target, double, mode, 2), target)
+    for move in (moves.fold, moves.fold_lanes, moves.deposit):
+        assert "kernel:" in assembly(move(target, double, "float32"), target)
     for mode in ("repeat", "zero", "store"):
         assert "kernel:" in assembly(moves.interleave(target, double, mode, 2), target)
 

@@ -106,7 +106,7 @@ class _Fused(_SingleLevelFunction):
 
 def recorded(node: Any) -> tuple[Chain, Sequence[Tensor]] | None:
     """The chain and the inputs behind a node of autograd's graph, if it is a fused chain."""
-    if type(node) is not _Fused._backward_cls:
+    if getattr(node, "_forward_cls", None) is not _Fused:
         return None
     return node.call.chain, node.saved_tensors[1:]
 

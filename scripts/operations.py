@@ -6,8 +6,8 @@ import textwrap
 from collections import defaultdict
 from pathlib import Path
 
-from sigmatower.torch.jet import rules
-from sigmatower.torch.jet.registry import CLASSES, NAMESPACES
+from sigmatower.torch import rules
+from sigmatower.torch.jet.registry import NAMESPACES, SECTIONS
 
 PAGE = Path(__file__).parents[1] / "docs" / "operations.md"
 OPENING = """\
@@ -28,8 +28,8 @@ def page() -> str:
         for name, operation in inspect.getmembers_static(space):
             if callable(operation) or inspect.isdatadescriptor(operation):
                 private = name.startswith("_") and name not in ("__getitem__", "__setitem__")
-                if operation in CLASSES and not private:
-                    names[CLASSES[operation]].add(name)
+                if operation in SECTIONS and not private:
+                    names[SECTIONS[operation]].add(name)
     sections = [OPENING]
     for module in sorted(name for name in names if name.startswith(rules.__name__)):
         title = module.rpartition(".")[2].capitalize()

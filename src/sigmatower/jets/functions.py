@@ -49,6 +49,12 @@ def call(formula: Formula, n: int, z: Node, *parameters: Node, name: str = "") -
 
 
 @cached
+def almost_everywhere(formula: Formula, n: int, *args: Node) -> Node:
+    """`call`, for a caller who has asked to leave its Dirac terms out."""
+    return evaluated(call(formula, n, *args).data[0], args)
+
+
+@cached
 def kinked(name: str, order: int, function: Callable[..., Scalar], *args: Node) -> Node:
     """`pointwise`, for a function whose derivatives past this order hold Dirac terms."""
     return graph.with_kinks(pointwise(function, *args), kink(name, order, *args))

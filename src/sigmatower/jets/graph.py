@@ -155,9 +155,13 @@ def constant(array: ArrayLike, dtype: str) -> Node:
 
 
 @cached
-def variable(at: Node, first: int) -> Node:
-    """`at`, with each element moved by a variable of its own, numbered from `first`."""
-    return make("variable", (at,), at.shape, at.dtype, Table.of(places(at) + first))
+def variable(at: Node, first: int, count: int = 0) -> Node:
+    """`at`, with each element moved by a variable of its own, numbered from `first`.
+
+    With a `count`, `at` holds several points of that many elements, which share their variables.
+    """
+    numbers = first + places(at) % max(count or at.width, 1)
+    return make("variable", (at,), at.shape, at.dtype, Table.of(numbers))
 
 
 def evaluated(

@@ -22,18 +22,18 @@ from sigmatower.core import (
 from sigmatower.torch.activation import Activation
 from sigmatower.torch.backbones import replace_activations
 from sigmatower.torch.blocks import OperatorBlock
-from sigmatower.torch.jet import (
-    compose,
+from sigmatower.torch.explanation import explain
+from sigmatower.torch.jet.registry import rule
+from sigmatower.torch.layers import cmbConv1d, cmbConv2d, cmbLinear
+from sigmatower.torch.networks import (
     derivatives,
     divergence,
-    explain,
     gradient,
     hessian,
     jacobian,
     laplacian,
-    rule,
 )
-from sigmatower.torch.layers import cmbConv1d, cmbConv2d, cmbLinear
+from sigmatower.torch.rules.special import compose
 from sigmatower.torch.units import OMBU
 
 __all__ = [

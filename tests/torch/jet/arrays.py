@@ -4,7 +4,12 @@ import math
 
 import torch
 
-from tests.torch.jet.checker import check
+from sigmatower import partials
+from sigmatower.jets.planning import Plan
+from sigmatower.kernels.chain import Linear
+from sigmatower.torch.jet.running import Inputs
+from sigmatower.torch.networks import applied
+from tests.torch.jet.checker import check, points
 
 
 def fixed(*shape, seed=0):
@@ -26,3 +31,25 @@ def check_on(shape, function, reference=None, weights=(), **options):
         weights=[weight, *weights],
         **options,
     )
+
+
+def plan_of(net, x, operators):
+    inputs = Inputs(x, None, False)
+    inputs.log = []
+    applied(net, inputs, operators)
+    return next(entry for entry in inputs.log if isinstance(entry, Plan))
+
+
+def layers_of(plan):
+    """How many channels each linear layer takes at each point."""
+    chains = [stage.work for stage in plan.stages]
+    slots = [c.slots[s.output] for c in chains for s in c.steps if isinstance(s.op, Linear)]
+    return [slot.size or 1 for slot in slots if slot.per_row]
+
+
+def channels_into_the_first_layer(function):
+    def net(x):
+        y = function(x).reshape(len(x), -1)
+        return (y @ fixed(y.shape[1], 3)).tanh()
+
+    return sum(layers_of(plan_of(net, points(), partials(2))))

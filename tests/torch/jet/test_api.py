@@ -194,8 +194,8 @@ def test_a_weight_changed_within_a_call():
         layer.weight.detach().zero_()
         return y
 
-    with pytest.raises(RuntimeError, match="changed in place"):
-        laplacian(net, points())
+    want = nested_laplacian(lambda x: layer(x.sin()), points())
+    assert_close(laplacian(net, points()), want)
 
 
 @pytest.mark.parametrize("n", [0, 1])
@@ -222,7 +222,7 @@ def never_run(x):
         (lambda: derivatives(never_run, torch.ones(4, 3), [dx]), ValueError, r"partials\(3\)"),
         (lambda: derivatives(never_run, points(), dx), TypeError, "must be a list"),
         (lambda: derivatives(never_run, points(), ["dx"]), TypeError, "st.partials"),
-        (lambda: laplacian(never_run, torch.ones(4)), ValueError, r"\(points, D\)"),
+        (lambda: laplacian(never_run, torch.ones(())), ValueError, r"\(points, D\)"),
         (lambda: laplacian(never_run, torch.ones(4, 2).long()), TypeError, "floating-point"),
         (lambda: laplacian(never_run, torch.ones(4, 2).cfloat()), TypeError, "floating-point"),
         (lambda: laplacian(never_run, points().numpy()), TypeError, "ndarray"),

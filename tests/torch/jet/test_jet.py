@@ -304,7 +304,7 @@ def test_explain_names_what_is_not_fused():
 
 
 def test_a_users_rule_serves_every_form(monkeypatch):
-    for table in registry.RULES, registry.CLASSES:
+    for table in registry.RULES, registry.SECTIONS:
         for operation in torch.sinh, torch.Tensor.sinh:
             monkeypatch.setitem(table, operation, table[operation])
     rule("sinh")(lambda input: input * input)

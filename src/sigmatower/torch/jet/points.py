@@ -1,122 +1,191 @@
-"""Follow the axis of points, and refuse an operation that mixes points.
+"""Where the points lie in a tensor.
 
-A jet holds the derivatives for all points moving at once. Those are each point's own only as long
-as every element depends on one point, and it is known on which. Common operations are followed by
-arithmetic on axes. Any other that moves elements is run on labels, which proves where they went.
-A network may work on a selection of the points, if it puts them back in order before it returns.
+A node describes one point, and a tensor holds them all. Its shape is the node's, with some axes
+longer by the number of points. Derivatives are each point's own only as long as every element
+depends on one point, so an operation that would mix them is refused.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from math import prod
-from typing import Any
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from sigmatower.torch.jet.jet import Jet, Points, Selection
+from sigmatower.jets.graph import Node
+from sigmatower.kernels.layout import Shape
+
+
+class Axis(NamedTuple):
+    """Index i along `axis` has the coordinate (i // inner) % count."""
+
+    #: Counted from the end, so that broadcasting leaves it as it is.
+    axis: int
+    inner: int
+    count: int
+
+
+class Points(NamedTuple):
+    #: Which of the call's sets of rows. Set 0 is all the points, and others are some of them.
+    rows: int
+    #: The coordinates that number the rows, the slowest first. A single row has none.
+    axes: tuple[Axis, ...]
+
+    def on(self, axes: Iterable[int]) -> "Points":
+        """The same points on other axes."""
+        return Points(
+            self.rows, tuple(Axis(new, *old[1:]) for new, old in zip(axes, self.axes, strict=True))
+        )
+
+    def without(self, axes: Sequence[int]) -> "Points":
+        """Once these other axes are gone."""
+        return self.on(own.axis + sum(axis > own.axis for axis in axes) for own in self.axes)
+
+    def touches(self, axes: Iterable[int]) -> bool:
+        return not {own.axis for own in self.axes}.isdisjoint(axes)
+
+
+class Placed(NamedTuple):
+    """A node as a tensor."""
+
+    node: Node
+    points: Points
+
+    @property
+    def shape(self) -> torch.Size:
+        return _whole(self.node.shape, self.points)
+
+
+@functools.lru_cache(1024)
+def _whole(shape: Shape, points: Points) -> torch.Size:
+    whole = list(shape)
+    for axis, _, count in points.axes:
+        whole[axis] *= count
+    return torch.Size(whole)
+
+
+def leading(counts: Sequence[int], ndim: int) -> Points:
+    """All the points, on the first axes."""
+    return Points(0, tuple(Axis(i - ndim, 1, n) for i, n in enumerate(counts) if n != 1))
 
 
 def mixing(name: str) -> ValueError:
     return ValueError(
         f"{name} mixes, reorders or drops points, so its result has no derivative at each point; "
         "apply it along the features, put chosen points back in their places (out[mask] = ..., "
-        "torch.cat, torch.where), or take what all points share from x.detach() or from outside"
+        "torch.cat, torch.where), or take what all points share from x.detach() or from outside. "
+        "If one point spans several axes of x, as particles do, pass point_axes=1"
     )
 
 
-def axes_of(ndim: int, dim: int | Sequence[int] | None) -> tuple[int, ...]:
-    """torch's `dim` argument as axes counted from the end. None or () is all of them."""
-    dims = dim if isinstance(dim, Sequence) else () if dim is None else (dim,)
-    for d in dims:
-        if not -max(ndim, 1) <= d < max(ndim, 1):
-            raise IndexError(f"dimension {d} is out of range for a tensor of {ndim} dimensions")
-    return tuple([int(d) % ndim - ndim for d in dims] if dims and ndim else range(-ndim, 0))
+def dense_strides(shape: Sequence[int]) -> Shape:
+    return tuple(math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape)))
 
 
-def apart(name: str, x: Any, axes: Iterable[int]) -> None:
-    """Refuse an operation that works along these axes, if the points lie on one."""
-    if isinstance(x, Jet) and x.points and x.points.axis in axes:
-        raise mixing(name)
+class _Factor(NamedTuple):
+    length: int
+    axis: int
+    #: The step along that axis.
+    inner: int
+    #: Which coordinate of the points it is, or -1 for features.
+    coordinate: int
 
 
-def features(name: str, x: Jet, dim: int | Sequence[int] | None) -> tuple[int, ...]:
-    """The axes that `dim` names, none of which may hold the points."""
-    axes = axes_of(x.ndim, dim)
-    apart(name, x, axes)
-    return axes
-
-
-def without(points: Points | None, axes: Iterable[int]) -> Points | None:
-    """Once these other axes are gone."""
-    return points and points.on(points.axis + sum(a > points.axis for a in axes))
-
-
-def after_reshape(name: str, x: Jet, shape: Sequence[int]) -> Points | None:
-    """The new axis must span all the points, in steps that do not straddle two of them."""
-    if x.points is None:
-        return None
-    if x.points.selection:
-        return from_labels(name, labels(x).reshape(shape), x.context.points)
-    stride = x.points.inner * prod(x.shape[x.ndim + x.points.axis + 1 :])
-    step = 1
+@functools.lru_cache(1024)
+def _factors(shape: Shape, points: Points) -> list[_Factor] | None:
+    """The axes, split so that each part holds either points or features. None if they cannot be."""
+    found = []
     for axis in range(-1, -len(shape) - 1, -1):
-        if step and stride and not stride % step:
-            if not step * shape[axis] % (stride * x.context.points) and shape[axis]:
-                return Points(axis, stride // step)
-        elif not x.numel() and shape[axis] == x.shape[x.points.axis]:
-            return Points(axis, x.points.inner)
-        step *= shape[axis]
-    raise mixing(name)
+        step = 1
+        here = [(own.inner, own.count, j) for j, own in enumerate(points.axes) if own.axis == axis]
+        for inner, count, j in [*sorted(here), (shape[axis], 1, -1)]:
+            if inner % step:
+                return None
+            found += _Factor(inner // step, axis, step, -1), _Factor(count, axis, inner, j)
+            step = inner * count
+    return [factor for factor in reversed(found) if factor.length != 1]
 
 
-def labels(x: Jet) -> Tensor:
-    """For each element, its point counted from 1, or 0 if it depends on none."""
-    if x.points is None:
-        return torch.zeros((), dtype=torch.int32, device=x.device).expand(x.shape)
-    return _pattern(x.points, x.shape, x.context.points, x.device).expand(x.shape)
+def _split(shape: Sequence[int], points: Points) -> tuple[list[int], list[int]]:
+    """The lengths of the factors, and the order that brings the points to the front."""
+    factors = _factors(tuple(shape), points)
+    assert factors is not None
+    place = [f.coordinate % (len(points.axes) + 1) for f in factors]
+    return [f.length for f in factors], sorted(range(len(factors)), key=place.__getitem__)
 
 
-def from_labels(name: str, moved: Tensor, count: int) -> Points | None:
-    """Where the `count` points lie in an array of labels that an operation has moved."""
-    if count < 2 or not moved.any():
+def per_point(shape: Sequence[int], points: Points) -> Shape:
+    own = list(shape)
+    for axis, _, count in points.axes:
+        own[axis] //= count
+    return tuple(own)
+
+
+def by_rows(tensor: Tensor, points: Points) -> Tensor:
+    """As a chain takes it: of shape (rows, width)."""
+    lengths, order = _split(tensor.shape, points)
+    shape = math.prod(own.count for own in points.axes), math.prod(per_point(tensor.shape, points))
+    if order != sorted(order):
+        tensor = tensor.reshape(lengths).permute(order)
+    return tensor if tensor.shape == shape else tensor.reshape(shape)
+
+
+def from_rows(array: Tensor, shape: Sequence[int], points: Points) -> Tensor:
+    lengths, order = _split(shape, points)
+    if order != sorted(order):
+        back = [order.index(i) for i in range(len(order))]
+        array = array.reshape([lengths[i] for i in order]).permute(back).contiguous()
+    return array if array.shape == shape else array.reshape(shape)
+
+
+def locate(offsets: Any, shape: Sequence[int], points: Points) -> tuple[Any, Any]:
+    """The row and the feature of these elements, which are counted in row-major order."""
+    row, feature, width = offsets * 0, offsets * 0, 1
+    steps = dense_strides([own.count for own in points.axes])
+    for length, _, _, coordinate in reversed(_factors(tuple(shape), points) or []):
+        if coordinate < 0:
+            feature, width = feature + offsets % length * width, width * length
+        else:
+            row = row + offsets % length * steps[coordinate]
+        offsets = offsets // length
+    return row, feature
+
+
+def spanning(
+    rows: int, steps: Iterable[tuple[int, int]], shape: Shape, strides: Shape
+) -> Points | None:
+    """Where coordinates with these (stride in memory, count) lie in an array, if it has them whole."""
+    axes = []
+    for step, count in steps:
+        for axis in range(-1, -len(shape) - 1, -1):
+            inner, rest = divmod(step, strides[axis] or step + 1)
+            if inner and not rest and not shape[axis] % (inner * count):
+                axes.append(Axis(axis, inner, count))
+                break
+        else:
+            return None
+    points = Points(rows, tuple(axes))
+    return points if _factors(shape, points) is not None else None
+
+
+def steps_of(points: Points, strides: Shape) -> list[tuple[int, int]]:
+    return [(strides[axis] * inner, count) for axis, inner, count in points.axes]
+
+
+@functools.lru_cache(1024)
+def window(
+    source: Shape, points: Points, shape: Shape, strides: Shape, offset: int
+) -> tuple[Points, NDArray[np.int64]] | None:
+    """If a strided view takes the same features of every point: its points, and those features."""
+    found = spanning(points.rows, steps_of(points, dense_strides(source)), shape, strides)
+    if found is None:
         return None
-    for axis in range(-moved.ndim, 0):
-        copies, rest = divmod(moved.shape[axis], count)
-        for inner in range(1, 1 if rest else copies + 1):
-            if copies % inner == 0 and _fits(moved, Points(axis, inner), count):
-                return Points(axis, inner)
-    for axis in (0, *range(-moved.ndim, 0)):
-        along = (
-            moved.movedim(axis, 0).reshape(moved.shape[axis], -1).amax(1) if axis else moved.max()
-        )
-        points = Points(axis, 1, Selection(name, along))
-        if _fits(moved, points, count):
-            return points
-    raise mixing(name)
-
-
-def after_sums(name: str, add: Callable[..., Tensor], *jets: Jet) -> Points | None:
-    """`add` sums elements of these jets, keeping a first axis. Each sum must keep to one point.
-
-    It does if the labels in it have no variance.
-    """
-    marks = (labels(x).long() for x in jets)
-    count, total, squares = add(*(torch.stack([m.sign(), m, m * m]) for m in marks))
-    mean = total // count.clamp_min(1)
-    if not torch.equal(mean * count, total) or not torch.equal(mean * total, squares):
-        raise mixing(name)
-    return from_labels(name, mean.int(), jets[0].context.points)
-
-
-def _fits(moved: Tensor, points: Points, count: int) -> bool:
-    expected = _pattern(points, moved.shape, count, moved.device)
-    return not (moved.bool() & (moved != expected)).any()
-
-
-def _pattern(points: Points, shape: torch.Size, count: int, device: torch.device) -> Tensor:
-    if points.selection:
-        along = points.selection.labels
-    else:
-        index = torch.arange(shape[points.axis], dtype=torch.int32, device=device)
-        along = index // points.inner % count + 1
-    return along.view(-1, *[1] * (-1 - points.axis)) if points.axis else along
+    offsets = np.array(offset)
+    for length, axis, inner, coordinate in _factors(shape, found) or []:
+        if coordinate < 0:
+            offsets = offsets[..., None] + np.arange(length) * (strides[axis] * inner)
+    row, feature = locate(offsets.reshape(per_point(shape, found)), source, points)
+    return None if row.any() else (found, feature)

@@ -11,10 +11,13 @@ from torch import Tensor
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 RULES: dict[Any, Callable[..., Any]] = {}
-#: The module that declared each operation's rule, which is the rule's class in the docs.
-CLASSES: dict[Any, str] = {}
 #: The out-of-place form of each in-place operation that has no rule of its own.
 OUT_OF_PLACE: dict[Any, Any] = {}
+#: The operations whose first argument stays a jet even while it does not depend on x, because they
+#: return a view of it or write to it. Any other rule gets such a jet as a plain tensor.
+ALIASING: set[Any] = set()
+#: Where the docs list each operation.
+SECTIONS: dict[Any, str] = {}
 
 NAMESPACES = torch, Tensor, torch.nn.functional, torch.special, torch.linalg
 _DUNDERS = {"div": "truediv", "floor_divide": "floordiv", "remainder": "mod"}
@@ -23,25 +26,19 @@ _NOT_ASSIGNMENTS = {"as_strided", "detach", "resize", "resize_as", "squeeze", "u
 _NOT_ASSIGNMENTS |= {"swapaxes", "swapdims", "t", "transpose"}
 
 
-def rule(*operations: Any) -> Callable[[Rule], Rule]:
+def rule(*operations: Any, section: str = "", aliasing: bool = False) -> Callable[[Rule], Rule]:
     """Declare how these torch operations act on jets. A later declaration replaces an earlier one.
 
     A name, such as "sum", stands for everything so called in torch, Tensor, torch.nn.functional,
     torch.special and torch.linalg, and for Python's operator. The rule receives the operation's
     arguments, so its parameters should have torch's names. In-place forms follow from it.
     """
-    frame = inspect.currentframe()
-    assert frame is not None and frame.f_back is not None
-    module = frame.f_back.f_globals.get("__name__", "")
-    found = [
-        each
-        for operation in operations
-        for each in (_named(operation) if isinstance(operation, str) else [operation])
-    ]
+    found = spellings(*operations)
 
     def declare(function: Rule) -> Rule:
         for operation in found:
-            RULES[operation], CLASSES[operation] = function, module
+            RULES[operation], SECTIONS[operation] = function, section
+            (ALIASING.add if aliasing else ALIASING.discard)(operation)
             name = getattr(operation, "__name__", "")
             for space in NAMESPACES[:3] if name not in _NOT_ASSIGNMENTS else ():
                 if getattr(space, name, None) is operation and hasattr(space, f"{name}_"):
@@ -49,6 +46,20 @@ def rule(*operations: Any) -> Callable[[Rule], Rule]:
         return function
 
     return declare
+
+
+class Section:
+    """`rule`, for the operations that the docs list under one heading."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __call__(self, *operations: Any, aliasing: bool = False) -> Callable[[Rule], Rule]:
+        return rule(*operations, section=self._name, aliasing=aliasing)
+
+
+def spellings(*operations: Any) -> list[Any]:
+    return [each for o in operations for each in (_named(o) if isinstance(o, str) else [o])]
 
 
 def _named(name: str) -> list[Any]:

@@ -1,80 +1,233 @@
-"""Run the terms behind some jets, as few chains as their shapes allow."""
+"""Run a network on jets, and its graph on the points."""
 
-from collections.abc import Iterable
+import contextlib
+import math
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import torch
+from torch import Tensor
 
-from sigmatower.backends.torch import chains
-from sigmatower.backends.torch.op import version
-from sigmatower.torch.jet.planning import plan
-from sigmatower.torch.jet.terms import Context, Term
+from sigmatower.algebra.channels import channels
+from sigmatower.algebra.operators import Terms
+from sigmatower.jets import graph, nesting, requests
+from sigmatower.torch.jet import guards
+from sigmatower.torch.jet.call import Call, without_autocast
+from sigmatower.torch.jet.points import Placed, leading, mixing
+from sigmatower.torch.jet.tensor import Jet
 
-
-def compute(terms: Iterable[Term], context: Context) -> None:
-    """Give each of these terms its `data`."""
-    alike: dict[tuple[torch.Size, torch.dtype], list[Term]] = {}
-    for term in dict.fromkeys(terms):
-        if term.data is None:
-            alike.setdefault((term.shape[:-1], term.dtype), []).append(term)
-    for (rows, _), roots in alike.items():
-        if roots := [root for root in roots if root.data is None]:
-            with torch.set_grad_enabled(context.grad_enabled):
-                _run(roots, rows, context)
+Network: TypeAlias = Callable[..., Any]
 
 
-def _gather(roots: list[Term], rows: torch.Size, context: Context) -> tuple[list[Term], list[Term]]:
-    """The given terms, and those to compute with each after its arguments.
+class Inputs:
+    """The points of one call, as the user gave them."""
 
-    A term with other rows cannot join the chain, so it is computed here and given.
-    """
-    given = [context.numbers] if context.numbers else []
-    pending, seen = [], set()
-    stack: list[Term | None] = [*roots]
-    while stack:
-        term = stack.pop()
-        if term is None:  # the term below has had its arguments
-            pending.append(stack.pop())
-        elif term not in seen:
-            seen.add(term)
-            if term.args and term.shape[:-1] == rows:
-                stack += term, None, *term.args
-            else:
-                if term.data is None:
-                    compute([term], context)
-                given.append(term)
-    return given, pending  # type: ignore[return-value]
-
-
-def _run(roots: list[Term], rows: torch.Size, context: Context) -> None:
-    given, pending = _gather(roots, rows, context)
-    # A term that is being computed for the second time is kept, so there is never a third.
-    again = [a for t in pending if not t.seen for a in t.args if a.seen and a.data is None]
-    roots = list(dict.fromkeys(roots + [term for term in again if term.op != "affine"]))
-
-    index = {term: i for i, term in enumerate(given + pending)}
-    position = index.__getitem__
-    chain = plan(
-        context.channels.algebra,
-        tuple([(t.is_jet, t.size, t.shape, t.dtype) for t in index]),
-        tuple([(t.op, *map(position, t.args)) for t in pending]),
-        tuple(map(position, roots)),
-    )
-    arrays = []
-    for term in given:
-        assert term.data is not None
-        if term.version is not None and term.version != version(term.data):
-            raise RuntimeError(
-                f"a tensor of shape {tuple(term.data.shape)} that the network had used was changed "
-                "in place before that work had run; change a clone of it instead, or detach() a "
-                "value that you keep inside the network, before the weights change"
+    def __init__(self, x: Any, point_axes: int | None, almost_everywhere: bool) -> None:
+        self.several = isinstance(x, tuple | list)
+        self.xs: list[Tensor] = list(x) if self.several else [x]
+        self.strict = not almost_everywhere
+        for item in self.xs or [x]:
+            if not isinstance(item, Tensor) or not item.dtype.is_floating_point:
+                found = item.dtype if isinstance(item, Tensor) else type(item).__name__
+                raise TypeError(
+                    f"x must be a floating-point tensor or a tuple of them, got {found}"
+                )
+        shapes = [item.shape for item in self.xs]
+        if point_axes is None:
+            point_axes = max(max(map(len, shapes)) - 1, 1)
+        elif not isinstance(point_axes, int) or point_axes < 0:
+            raise ValueError(f"point_axes must be a whole number ≥ 0, got {point_axes!r}")
+        #: The lengths of the axes that number the points.
+        self.counts = shapes[0][:point_axes]
+        self.widths = [shape[point_axes:].numel() for shape in shapes]
+        self.dimension = sum(self.widths)
+        if not self.dimension or any(
+            s[:point_axes] != self.counts or len(s) < point_axes for s in shapes
+        ):
+            raise ValueError(
+                f"x must have shape (points, D), (..., D) or (points,), and each tensor of a tuple "
+                f"the same {point_axes} leading axes; got {', '.join(str(tuple(s)) for s in shapes)}"
             )
-        arrays.append(term.data)
-    obstacle = chains.obstacle(chain, arrays, rows)
-    context.log.append((chain, obstacle))
-    results = (chains.stepwise if obstacle else chains.fused)(chain, arrays, rows)
-    for term in pending:
-        term.seen = True
-    for root, data in zip(roots, results, strict=True):
-        root.data = data
-        if root.op != "affine":  # its parts are cheaper to read than its channels
-            root.args = ()
+        #: The number of this call's first variable. A nested call's follow those of the outer one.
+        self.first = 0
+        self.log: list[Any] | None = None
+
+    def shaped(self, slopes: Tensor) -> Any:
+        """One number for each variable at each point, as x has them."""
+        if not self.several:
+            return slopes.reshape(self.xs[0].shape)
+        pieces = zip(slopes.split(self.widths, -1), self.xs, strict=True)
+        return tuple(piece.reshape(x.shape) for piece, x in pieces)
+
+
+def each(function: Callable[[Any], Any], output: Any) -> Any:
+    """Apply a function to each output of a network that may return several."""
+    if isinstance(output, Tensor):
+        return function(output)
+    if isinstance(output, dict):
+        return {key: each(function, item) for key, item in output.items()}
+    if isinstance(output, tuple | list):
+        return getattr(output, "_make", type(output))([each(function, item) for item in output])
+    raise TypeError(f"the network must return tensors made from x, got {type(output).__name__}")
+
+
+def differentiated(y: Any, polynomials: Any, inputs: Inputs, stacked: bool = False) -> Any:
+    """One polynomial in the partial derivatives applied to y, or several along a new last axis."""
+    polynomials = polynomials if stacked else (polynomials,)
+    content = y.content if type(y) is Jet else y
+    if isinstance(content, Tensor):
+        if stacked:
+            return content.new_zeros(*content.shape, len(polynomials))
+        factor = dict(polynomials[0]).get((), 0)
+        return content * factor if factor else torch.zeros_like(content)
+    if inputs.first:
+        polynomials = requests.shifted(polynomials, inputs.first)
+    node, points = nesting.differentiate(content.node, polynomials, y.call.strict), content.points
+    if stacked:
+        return y.like(node, points.on(own.axis - 1 for own in points.axes))
+    return y.like(graph.reshape(node, content.node.shape))
+
+
+def run(
+    net: Network, inputs: Inputs, polynomials: Sequence[Terms], results: Callable[[Any], Any]
+) -> Any:
+    """`results` of the network's output, which applies these polynomials, as tensors."""
+    if torch.compiler.is_dynamo_compiling():  # it would only trace the bookkeeping
+        return torch.compiler.disable(run)(net, inputs, polynomials, results)
+    order = channels(polynomials).algebra.order  # a request that is too large is refused here
+    outer = next((x for x in inputs.xs if type(x) is Jet and type(x.content) is Placed), None)
+    if outer is not None:
+        return _nested(net, inputs, outer, order, results)
+
+    xs = [x.content if type(x) is Jet else x for x in inputs.xs]
+    # With no points there is nothing to mix, and the arrays may as well be one point's.
+    counts = inputs.counts if math.prod(inputs.counts) else ()
+    call = Call(xs, counts, inputs.strict)
+    call.order, call.log = order, inputs.log
+    with _recording(call):
+        starts = [call.placed(x, leading(counts, x.ndim)) for x in xs]
+        found = results(_output(net, call, inputs, starts))
+        jets: list[Jet] = []
+        each(lambda y: jets.append(y) if type(y) is Jet else None, found)
+        moving = [jet for jet in jets if type(jet.content) is Placed]
+        for jet in moving:
+            if jet.points.rows:
+                raise mixing(call.makers[jet.points.rows])
+        values = iter(call.results([(jet.placed, jet.dtype) for jet in moving]))
+    if inputs.log is not None:
+        inputs.log.append(call)
+    return each(
+        lambda y: (
+            y if type(y) is not Jet else next(values) if type(y.content) is Placed else y.content
+        ),
+        found,
+    )
+
+
+def _output(net: Network, call: Call, inputs: Inputs, starts: Sequence[Placed]) -> Any:
+    """The network's output, with a new variable for each element of a point."""
+    inputs.first, arguments = call.variables, []
+    for (node, points), x, width in zip(starts, inputs.xs, inputs.widths, strict=True):
+        placed = Placed(graph.variable(node, call.variables, width), points)
+        arguments.append(Jet.of(call, placed, x.dtype))
+        call.arguments[id(arguments[-1])] = placed.node
+        call.variables += width
+    try:
+        output = net(*arguments)
+    except AttributeError as error:
+        names = {type(x).__name__ for x in inputs.xs} - {"Tensor", "Parameter", "Jet"}
+        if names and type(error.obj) is Jet:
+            raise TypeError(
+                f"the network uses {error.name!r} of x's class {names.pop()}, but inside "
+                "derivatives it gets a tensor with no such attribute; index the columns instead"
+            ) from error
+        raise
+    finally:
+        for argument in arguments:
+            del call.arguments[id(argument)]
+
+    leaves: list[Tensor] = []
+    each(leaves.append, output)
+    for leaf in leaves:
+        if type(leaf) is not Jet:
+            call.check_closure(leaf)
+        elif leaf.call is not call:
+            raise RuntimeError("the network returned a value from another call to derivatives")
+    if call.restore():
+        raise guards.plain_target("an in-place update")
+    if leaves and not any(type(leaf) is Jet for leaf in leaves):
+        raise RuntimeError(
+            "the network returns nothing that is made from its argument, so every derivative would "
+            "be zero; use the argument in place of the outer x, and remove the detach() if it has one"
+        )
+    return output
+
+
+def _nested(
+    net: Network, inputs: Inputs, outer: Jet, order: int, results: Callable[[Any], Any]
+) -> Any:
+    """Inside the network of another call. The results are jets of that call."""
+    call, starts = outer.call, []
+    for x in inputs.xs:
+        points = outer.points.on(own.axis + outer.ndim - x.ndim for own in outer.points.axes)
+        content = x.content if type(x) is Jet else x
+        starts.append(call.placed(content, points) if isinstance(content, Tensor) else content)
+        if type(x) is Jet and x.call is not call:
+            raise guards.two_calls("derivatives")
+        if starts[-1].points != points or points.touches(range(len(inputs.counts) - x.ndim, 0)):
+            raise mixing("a nested call to derivatives")
+    pairs = zip(starts, inputs.widths, strict=True)
+    before, call.strict, call.order = (call.strict, call.order), inputs.strict, call.order + order
+    try:
+        first = call.variables
+        found = results(_output(net, call, inputs, starts))
+    finally:
+        call.strict, call.order = before
+    own = []
+    for start, width in pairs:
+        own.append(graph.variable(start.node, first, width))
+        first += width
+    jets: list[Jet] = []
+    each(lambda y: jets.append(y) if type(y) is Jet and type(y.content) is Placed else None, found)
+    nodes = nesting.identified(tuple(jet.node for jet in jets), tuple(own))
+    new = {id(jet): jet.like(node) for jet, node in zip(jets, nodes, strict=True)}
+    return each(lambda y: new.get(id(y), y), found)
+
+
+@contextlib.contextmanager
+def _recording(call: Call) -> Iterator[None]:
+    forward_mode = torch._C._is_fwd_grad_enabled()
+    torch._C._set_fwd_grad_enabled(True)  # so that a custom Function shows by switching it off
+    try:
+        with without_autocast(call.device), _UNCOMPILED:
+            yield
+    finally:
+        torch._C._set_fwd_grad_enabled(forward_mode)
+        call.is_open = False
+        call.restore()
+
+
+class _Uncompiled:
+    """A compiled module runs as it is written. torch has one such switch for all threads."""
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+        self._stance: Any = None
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._users += 1
+            if self._stance is None and "torch._dynamo" in sys.modules:
+                self._stance = torch.compiler.set_stance("force_eager")
+
+    def __exit__(self, *error: Any) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._stance is not None and not self._users:
+                self._stance.__exit__(None, None, None)
+                self._stance = None
+
+
+_UNCOMPILED = _Uncompiled()

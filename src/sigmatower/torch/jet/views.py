@@ -1,92 +1,113 @@
 """Views and in-place updates, as in torch: a change reaches the base and every view of it.
 
-Channels are never changed in place, since pending terms may still read them. An update gives the
-base new channels instead, and each view that is still alive is taken from them again.
+A view is a shape, strides and an offset in a storage, whichever operation made it. An update gives
+the storage a new node, and each view is taken from that again when it is next used.
 """
 
-import weakref
-from collections.abc import Callable
-from typing import TypeAlias
+import functools
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from sigmatower.torch.jet.jet import Jet
-from sigmatower.torch.jet.points import from_labels, labels
-from sigmatower.torch.jet.terms import Term
-
-#: Takes a view of an array that has one more axis in front, of any length.
-Locate: TypeAlias = Callable[[Tensor], Tensor]
-
-
-def share(view: Jet, parent: Jet, locate: Locate) -> Jet:
-    """Make `view` the part of `parent` that `locate` finds."""
-    base = parent
-    shape, steps = parent.history or (parent.shape, ())
-    view.origin, view.history = (base, locate), (shape, (*steps, locate))
-    if parent.origin:
-        base, outer = parent.origin
-        view.origin = base, lambda array: locate(outer(array))
-    base.views = (*[ref for ref in base.views if ref() is not None], weakref.ref(view))
-    return view
+from sigmatower.jets import graph
+from sigmatower.kernels.layout import Shape
+from sigmatower.torch.jet import selections
+from sigmatower.torch.jet.call import Call
+from sigmatower.torch.jet.points import Placed, dense_strides, spanning, steps_of, window
+from sigmatower.torch.jet.selections import Content
 
 
-def strided(x: Jet) -> Tensor:
-    """An empty array with the strides that torch would give x, after a first axis."""
-    shape, steps = x.history or (x.shape, ())
-    array = torch.empty(1, *shape, dtype=torch.uint8, device="cpu")
-    for step in steps:
-        array = step(array)
-    return array
+class View(NamedTuple):
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "View":
+        return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+    @classmethod
+    def dense(cls, shape: Shape) -> "View":
+        return cls(tuple(shape), dense_strides(shape))
 
 
-def become(jet: Jet, take: Callable[[Jet], Jet]) -> Jet:
-    """Make `jet` a view of what it has been so far, as `squeeze_` does."""
-    old = Jet(jet.term, jet.context, jet.points)
-    vars(old).update(vars(jet))
-    if (new := take(old)) is not old and new.origin:
-        for ref in jet.views:
-            if (view := ref()) is not None and view.origin:
-                view.origin = old, view.origin[1]
-        jet.__dict__ = vars(new)
-        new.origin[0].views += (weakref.ref(jet),)
-    return jet
+class Storage:
+    """`content` has its elements in the order of memory."""
+
+    def __init__(self, content: Content) -> None:
+        self.content = content
 
 
-def written(name: str, x: Jet, put: Callable[[Tensor, Tensor], object], value: Jet) -> Jet:
-    """A copy of x after `put(x, value)`, which writes in place and keeps a first axis as it is."""
-    points = x.points
-    if value.points:
-        moved = labels(x)[None].clone(memory_format=torch.contiguous_format)
-        put(moved, labels(value)[None])
-        points = from_labels(name, moved[0], x.context.points)
-    # Under vmap this copy is batched if the value is, which a clone would not be.
-    channels = (x.channels + value.channels.new_zeros(())).contiguous()
-    put(channels, value.channels)
-    return x.with_channels(channels, points)
+@functools.lru_cache(1024)
+def twin(view: View, dtype: torch.dtype) -> Tensor:
+    """A tensor with no memory, on which torch itself reads an operation's arguments."""
+    size = 1 + view.offset + sum((n - 1) * s for n, s in zip(*view[:2], strict=True) if n)
+    with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+        return torch.empty(size, dtype=dtype, device="meta").as_strided(*view)
 
 
-def assign(jet: Jet, result: Jet) -> None:
-    """Give `jet` the values of `result`, which has its shape and dtype."""
-    name, base = "an in-place update", jet
-    if jet.origin:
-        base, locate = jet.origin
-        places = locate(torch.arange(base.numel(), device=base.device).view(1, *base.shape))
-        if any(n > 1 and not step for n, step in zip(places.shape, places.stride(), strict=True)):
-            raise RuntimeError(
-                "more than one element of the written-to tensor refers to one place; clone() the "
-                "expanded tensor before changing it in place"
-            )
+def in_memory_order(call: Call, content: Content, view: View, dtype: torch.dtype) -> Content:
+    """The content of an array that fills its storage, with these strides."""
+    order = sorted(range(len(view.shape)), key=lambda axis: -view.strides[axis])
+    if order == sorted(order):
+        return content
+    strides = dense_strides(view.shape)
+    turned = View(tuple(view.shape[i] for i in order), tuple(strides[i] for i in order))
+    return read(call, "a view", content, turned, dtype)
 
-        def put(array: Tensor, value: Tensor) -> None:
-            array.view(len(array), base.numel())[:, places[0]] = value
 
-        result = written(name, base, put, result)
-    moved = result.points != base.points
-    base.term, base.points = result.term, result.points
-    for ref in base.views:
-        if (view := ref()) is not None and view.origin:
-            locate = view.origin[1]
-            view.term = Term.of(locate(base.channels), base.term.size)
-            if moved:
-                view.points = from_labels(name, locate(labels(base)[None])[0], base.context.points)
+def read(call: Call, name: str, content: Content, view: View, dtype: torch.dtype) -> Content:
+    if isinstance(content, Tensor):
+        return _strided(content, view)
+    if 0 in view.shape and call.rows[0] > 1:
+        return torch.empty(view.shape, dtype=dtype, device=call.device)
+    if found := _regular(content, view):
+        return found
+    (places,) = selections.positions(call, [content])
+    return selections.rearranged(call, name, [content], _strided(places, view), dtype)
+
+
+@functools.lru_cache(1024)
+def _regular(content: Placed, view: View) -> Placed | None:
+    found = window(content.shape, content.points, *view)
+    return found and Placed(graph.gather([content.node], found[1]), found[0])
+
+
+def _strided(tensor: Tensor, view: View) -> Tensor:
+    tensor = tensor.contiguous()
+    return tensor.as_strided(view.shape, view.strides, tensor.storage_offset() + view.offset)
+
+
+def write(
+    call: Call, name: str, base: Content, view: View, new: Content, dtype: torch.dtype
+) -> Content:
+    """The content of a storage once this view of it holds `new`, which has the view's shape."""
+    if any(n > 1 and not stride for n, stride in zip(*view[:2], strict=True)):
+        raise RuntimeError(
+            "more than one element of the written-to tensor refers to one place; clone() the "
+            "expanded tensor before changing it in place"
+        )
+    if 0 in view.shape:
+        return base
+    if isinstance(base, Tensor) and isinstance(new, Placed):
+        steps = steps_of(new.points, view.strides)
+        points = spanning(new.points.rows, steps, *View.dense(base.shape)[:2])
+        if points and window(base.shape, points, *view):
+            base = call.placed(base, points)
+    if isinstance(base, Placed) and (found := window(base.shape, base.points, *view)):
+        if isinstance(new, Tensor):
+            new = call.placed(new, found[0], dtype)
+        if new.points == found[0]:
+            return Placed(_written(base.node, graph.Table.of(found[1]), new.node), base.points)
+    old, fresh = selections.positions(call, [base, new])
+    _strided(old, view).copy_(fresh.clone())
+    return selections.rearranged(call, name, [base, new], old, dtype)
+
+
+@graph.cached
+def _written(base: graph.Node, features: graph.Table, new: graph.Node) -> graph.Node:
+    index = np.arange(base.width)
+    index[features.array] = base.width + graph.places(new)
+    return graph.gather([base, new], index.reshape(base.shape))

@@ -1,0 +1,179 @@
+"""What the jets of one call to `derivatives` share: the tensors behind their graph."""
+
+import math
+import weakref
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sigmatower.backends.torch import as_operand, chains
+from sigmatower.backends.torch.op import is_plain, running_ddp_module
+from sigmatower.jets.graph import Node, Table
+from sigmatower.jets.planning import Plan
+from sigmatower.jets.recording import Recording
+from sigmatower.kernels.chain import Chain
+from sigmatower.torch.jet.points import Placed, Points, by_rows, from_rows, per_point
+
+_PLAIN = Tensor, torch.nn.Parameter
+# A CUDA graph holds bare addresses, so the constants that it reads must outlive their cache.
+_CAPTURED: set[Plan] = set()
+
+
+def working(dtype: torch.dtype) -> str:
+    """The dtype of a node. Half precision would overflow inside, so only results have it."""
+    return "float64" if dtype is torch.float64 else "float32"
+
+
+def is_autocasting(device: torch.device) -> bool:
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """It would round every derivative to three digits."""
+    return torch.autocast(device.type, enabled=False) if is_autocasting(device) else nullcontext()
+
+
+class Call(Recording[Tensor]):
+    def __init__(self, xs: Sequence[Tensor], counts: Sequence[int], strict: bool) -> None:
+        super().__init__(math.prod(counts))
+        #: The lengths of the axes of points.
+        self.counts = counts
+        self.device = xs[0].device
+        self.grad_enabled = torch.is_grad_enabled()
+        #: Whether Dirac terms are an error.
+        self.strict = strict
+        #: The variables so far, and the order of the calls that are running, nested ones included.
+        self.variables = self.order = 0
+        self.is_open = True
+        #: For each set of rows but the first, each row's point counted from 1, or 0 for none.
+        self.labels: dict[int, Tensor] = {}
+        #: The operation that made each such set, and each foreign function.
+        self.makers: dict[int, str] = {}
+        self.function_names: list[str] = []
+        #: The node of each argument of the networks that are running, by the jet's identity.
+        self.arguments: dict[int, Node] = {}
+        #: Plain tensors that `+=` has replaced by jets, with what they held.
+        self.replaced: list[tuple[weakref.ref[Tensor], Tensor]] = []
+        #: The DistributedDataParallel module that the call is made from, if any.
+        self.wrapper = running_ddp_module()
+        #: If it is a list, it receives each plan and each chain that runs, with why it is not fused.
+        self.log: list[Plan | tuple[Chain, str]] | None = None
+        self._watched = [x for x in xs if x.requires_grad]
+        self._cleared: set[Any] = set()
+        self._copies: dict[tuple[Any, ...], tuple[Tensor, Tensor, Node]] = {}
+
+    def run_chain(self, chain: Chain, arrays: Sequence[Tensor], rows: int) -> Sequence[Tensor]:
+        if self.log is not None:
+            self.log.append((chain, chains.obstacle(chain, arrays, rows)))
+        return chains.run(chain, arrays, rows)
+
+    def constants(self, plan: Plan) -> dict[int, Tensor]:
+        lasting = is_plain(())
+        if not lasting or (found := plan.constants.get(self.device)) is None:
+            tables = ((slot, s) for slot, s in plan.sources.items() if type(s) is Table)
+            with torch.inference_mode(not lasting and torch.is_inference_mode_enabled()):
+                found = {slot: torch.tensor(t.array, device=self.device) for slot, t in tables}
+            if lasting:
+                plan.constants[self.device] = found
+        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            _CAPTURED.add(plan)
+        return found
+
+    def operand(self, x: Any, dtype: torch.dtype, points: Points | None = None) -> Node:
+        """A number, or a plain tensor that broadcasts against a jet with these points."""
+        if not isinstance(x, Tensor):
+            return self.number(as_operand(float(x)), float(x))
+        if x.requires_grad:
+            self.check_closure(x)
+        if points is None or all(x.ndim < -a or x.shape[a] == 1 for a, _, _ in points.axes):
+            return self._copy(x, dtype, None)
+        shape = [1] * max(0, -min(own.axis for own in points.axes) - x.ndim) + list(x.shape)
+        for axis, inner, count in points.axes:
+            if x.ndim < -axis or x.shape[axis] == 1:
+                shape[axis] = max(shape[axis], inner * count)
+        return self._copy(x.expand(shape), dtype, points)
+
+    def placed(self, x: Tensor, points: Points, dtype: torch.dtype | None = None) -> Placed:
+        """A plain tensor that has these points."""
+        return Placed(self._copy(x, dtype or x.dtype, points), points)
+
+    def _copy(self, x: Tensor, dtype: torch.dtype, points: Points | None) -> Node:
+        """The work runs later, and no change to x until then may reach it, even through `.data`.
+
+        A tensor that is used again unchanged is the same node, so a network that is called twice
+        on the same points runs once.
+        """
+        if type(x) not in _PLAIN and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__:
+            x = x.as_subclass(Tensor)
+        base = x if x._base is None else x._base
+        key = id(base), dtype, points
+        if (before := self._copies.get(key)) and _is_unchanged(x, *before[:2]):
+            return before[2]
+        name = working(dtype)
+        copy = x.to(self.device, getattr(torch, name), copy=True)
+        if points is None:
+            node = self.given(copy, tuple(x.shape), name)
+        else:
+            node = self.given(by_rows(copy, points), per_point(x.shape, points), name, points.rows)
+        self._copies[key] = x, copy, node
+        return node
+
+    def forget(self, x: Tensor) -> None:
+        """Hold no reference to a tensor that has been used."""
+        self._copies = {key: kept for key, kept in self._copies.items() if key[0] != id(x)}
+
+    def restore(self) -> bool:
+        """Put the values back into the replaced tensors that are still around. Are there any?"""
+        kept = [(tensor, values) for ref, values in self.replaced if (tensor := ref()) is not None]
+        for tensor, values in kept:
+            tensor.detach().copy_(values)
+        self.replaced.clear()
+        return bool(kept)
+
+    def check_closure(self, tensor: Tensor) -> None:
+        """A tensor that autograd knows to depend on the caller's x would pass for a constant."""
+        if not self._watched:
+            return
+        found = any(x is tensor or x is tensor._base for x in self._watched)
+        ends = {(x.grad_fn, x.output_nr) for x in self._watched if x.grad_fn}
+        edges = [(tensor.grad_fn, tensor.output_nr)]
+        while edges and not found:
+            step, _ = edge = edges.pop()
+            leaf = getattr(step, "variable", None)
+            found = edge in ends or any(x is leaf for x in self._watched)
+            if step is not None and step not in self._cleared:
+                self._cleared.add(step)
+                edges += step.next_functions
+        if found:
+            raise RuntimeError(
+                "the network uses the outer x, or a tensor made from it, where its derivatives "
+                "would be lost; make it from the network's own argument. If it is meant as a "
+                "constant, detach() it, or pass x.clone() to derivatives"
+            )
+
+    def value(self, placed: Placed, dtype: torch.dtype) -> Tensor:
+        """A jet's value, cut from the graph, to read only."""
+        with torch.no_grad(), without_autocast(self.device):
+            array = self.read(placed.node).detach()
+        return from_rows(array, placed.shape, placed.points).to(dtype)
+
+    def results(self, wanted: Sequence[tuple[Placed, torch.dtype]]) -> list[Tensor]:
+        plan = self.plan(tuple([placed.node for placed, _ in wanted]))
+        if self.log is not None:
+            self.log.append(plan)
+        found, seen = [], set()
+        for array, (placed, dtype) in zip(self.run(plan), wanted, strict=True):
+            result = from_rows(array, placed.shape, placed.points)
+            copy = id(array) in seen
+            found.append(result.to(dtype, copy=copy) if copy or result.dtype != dtype else result)
+            seen.add(id(array))
+        return found
+
+
+def _is_unchanged(x: Tensor, original: Tensor, copy: Tensor) -> bool:
+    """Only the values can tell, and only on the CPU can they be read at no cost."""
+    views = [(t.shape, t.stride(), t.storage_offset(), t.requires_grad) for t in (x, original)]
+    return views[0] == views[1] and is_plain([x, copy]) and torch.equal(x.to(copy.dtype), copy)

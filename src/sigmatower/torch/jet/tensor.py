@@ -1,0 +1,331 @@
+"""`Jet`: what a network receives in place of a tensor, and how an operation finds its rule."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sigmatower.backends import Lifted
+from sigmatower.jets import graph
+from sigmatower.program.formula import Formula
+from sigmatower.torch.jet import guards, views
+from sigmatower.torch.jet.call import Call, working
+from sigmatower.torch.jet.points import Placed, Points
+from sigmatower.torch.jet.registry import ALIASING, OUT_OF_PLACE, RULES, name_of
+from sigmatower.torch.jet.selections import Content
+from sigmatower.torch.jet.views import Storage, View
+
+_ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "pow": "pow"}
+_ARITHMETIC |= {"floordiv": "floor_divide", "mod": "remainder", "matmul": "matmul"}
+_UFUNCS = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div", "power": "pow"}
+_UFUNCS |= {"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge"}
+_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+_SEQUENCES = tuple, list
+
+
+class Jet(Tensor, Lifted):
+    """A tensor that has no memory, and stands for a node of its call's graph.
+
+    Whatever no rule takes reaches `__torch_dispatch__`, so nothing can go past it unnoticed. One
+    that does not depend on x yet, such as `torch.zeros_like(x)`, holds a plain tensor until a value
+    that does is written to it.
+    """
+
+    call: Call
+    # Plain attributes, since torch's own would go through `__torch_function__`.
+    shape: torch.Size = torch.Size()  # type: ignore[assignment]
+    dtype: torch.dtype = torch.float32  # type: ignore[assignment]
+    ndim: int = 0  # type: ignore[assignment]
+    requires_grad: bool = True  # type: ignore[assignment]
+    #: Its strides and offset, unless it is contiguous and starts its storage.
+    window: View | None = None
+    #: It has one once it is a view or has one, with the content that `_content` was taken from.
+    _storage: Storage | None = None
+    _taken_from: Content | None = None
+    _content: Content
+
+    @staticmethod
+    def of(call: Call, content: Content, dtype: torch.dtype, window: View | None = None) -> Jet:
+        shape, strides, offset = window or (content.shape, None, None)
+        jet: Jet = Tensor._make_wrapper_subclass(
+            Jet, shape, strides, offset, dtype=dtype, device=call.device
+        )
+        jet.__dict__.update(
+            call=call,
+            _content=content,
+            shape=content.shape,
+            ndim=len(shape),
+            dtype=dtype,
+            window=window,
+        )
+        return jet
+
+    @property
+    def content(self) -> Content:
+        if (storage := self._storage) and storage.content is not self._taken_from:
+            self._taken_from = storage.content
+            self._content = views.read(
+                self.call, "a view", storage.content, self.strided, self.dtype
+            )
+        return self._content
+
+    @property
+    def placed(self) -> Placed:
+        """The content of a jet that depends on x, as every jet does that a rule is given."""
+        return self.content  # type: ignore[return-value]
+
+    @property
+    def node(self) -> graph.Node:
+        return self.placed.node
+
+    @property
+    def points(self) -> Points:
+        return self.placed.points
+
+    @property
+    def strided(self) -> View:
+        return self.window or View.dense(self.shape)
+
+    @property
+    def twin(self) -> Tensor:
+        return views.twin(self.strided, self.dtype)
+
+    @property
+    def value(self) -> Tensor:
+        """As a plain tensor with no gradient, to read only. This runs the work behind it."""
+        content = self.content
+        return (
+            content.detach()
+            if isinstance(content, Tensor)
+            else self.call.value(content, self.dtype)
+        )
+
+    def like(self, node: graph.Node, points: Points | None = None) -> Jet:
+        """Another jet of the same call and dtype."""
+        return Jet.of(self.call, Placed(node, points or self.points), self.dtype)
+
+    def _stored(self) -> Storage:
+        if self._storage is None:
+            content = views.in_memory_order(self.call, self._content, self.strided, self.dtype)
+            self._storage, self._taken_from = Storage(content), content
+        return self._storage
+
+    def viewed(self, name: str, window: View) -> Jet:
+        """Another view of this jet's storage."""
+        storage = self._stored()
+        content = views.read(self.call, name, storage.content, window, self.dtype)
+        view = Jet.of(self.call, content, self.dtype, window)
+        view._storage, view._taken_from = storage, storage.content
+        return view
+
+    def become(self, view: Jet) -> Jet:
+        """Take another shape in place, as `squeeze_` does."""
+        self.__dict__ = dict(view.__dict__)
+        with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableTorchDispatch():
+            Tensor.as_strided_(self, *view.strided)
+        return self
+
+    def assign(self, name: str, result: Tensor, window: View | None = None) -> Jet:
+        """Take the values of `result`, or let this part of the storage. Every update ends here."""
+        shape = window.shape if window else self.shape
+        if result.shape != shape:
+            raise RuntimeError(
+                f"output with shape {list(shape)} doesn't match the broadcast shape "
+                f"{list(result.shape)}"
+            )
+        new = result.content if type(result) is Jet else result
+        if isinstance(new, Placed):
+            new = new._replace(node=graph.cast(new.node, working(self.dtype)))
+        else:
+            new = new.to(self.call.device, self.dtype, copy=True)
+        if self._storage is None and window is None:
+            self._content = new
+        else:
+            storage, window = self._stored(), window or self.strided
+            storage.content = views.write(self.call, name, storage.content, window, new, self.dtype)
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Jet(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.clone()
+
+    def __len__(self) -> int:
+        return len(self.twin)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self.unbind())
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        """`np.sqrt(2) * jet` arrives here. Any other ufunc would leave torch."""
+        if method != "__call__" or kwargs or ufunc.__name__ not in _UFUNCS:
+            raise NotImplementedError(
+                f"numpy.{ufunc.__name__} would leave torch and drop the derivatives; use torch's "
+                "own function"
+            )
+        return dispatch(getattr(Tensor, _UFUNCS[ufunc.__name__]), args, {})
+
+    def apply_formula(
+        self, formula: Formula, n: int, parameters: Sequence[Any], almost_everywhere: bool = False
+    ) -> Any:
+        return dispatch(Formula, (self, formula, n, parameters, almost_everywhere), {})
+
+    def stack_with(self, others: Sequence[Any]) -> Any:
+        return torch.stack([self, *others])
+
+    @classmethod
+    def __torch_function__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return dispatch(func, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        raise guards.no_rule(func)
+
+
+def dispatch(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Apply a torch operation to arguments with jets among them."""
+    if type(operation) is _GETTER and operation.__name__ == "__get__":
+        operation = operation.__self__
+    call, constants = _call_of(operation, (*args, *kwargs.values()) if kwargs else args)
+    target = None
+    if kwargs:
+        kwargs = {_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
+        if not args and "input" in kwargs:
+            args = (kwargs.pop("input"),)
+        target = args[0] if kwargs.pop("inplace", False) else kwargs.pop("out", None)
+    if operation not in RULES and operation in OUT_OF_PLACE:
+        name, operation, target = name_of(operation), OUT_OF_PLACE[operation], args[0]
+    elif target is not None:
+        name = name_of(operation)
+    moving = True
+    if constants:
+        args, kwargs, moving = _unwrapped(args, kwargs, operation in ALIASING)
+    if not moving:
+        result = _on_constants(call, operation, args, kwargs, target is None)
+    elif apply := RULES.get(operation):
+        result = apply(*args, **kwargs)
+    else:
+        raise guards.no_rule(operation)
+    if type(result) is Jet or (
+        isinstance(result, _SEQUENCES) and result and type(result[0]) is Jet
+    ):
+        if moving and not (args and result is args[0]):
+            guards.check_result(name_of(operation), call)
+    if target is None:
+        return result
+    if type(target) is Jet:
+        return target.assign(name, result)
+    return _replace(name, target, result) if type(result) is Jet else target.copy_(result)
+
+
+_GETTER = type(Tensor.device.__get__)
+
+
+def _call_of(operation: Any, args: Sequence[Any]) -> tuple[Call, bool]:
+    """The one call that the jets among these arguments belong to, and whether any is a constant."""
+    call, constants = None, False
+    for arg in args:
+        for item in arg if type(arg) in _SEQUENCES else (arg,):
+            if type(item) is Jet:
+                if call is not None and item.call is not call:
+                    raise guards.two_calls(name_of(operation))
+                call, constants = item.call, constants or type(item.content) is not Placed
+            elif isinstance(item, Tensor):
+                if item.is_complex():
+                    raise guards.complex_values(name_of(operation))
+            elif isinstance(item, complex) or (isinstance(item, torch.dtype) and item.is_complex):
+                raise guards.complex_values(name_of(operation))
+    if call is None:
+        raise NotImplementedError(
+            f"{name_of(operation)} got a jet in a container that it cannot take"
+        )
+    if call.replaced and any(ref() is arg is not None for ref, _ in call.replaced for arg in args):
+        raise guards.plain_target("an earlier in-place update")
+    # The call switches forward mode on, and only a custom Function switches it off again.
+    if call.is_open and not torch._C._is_fwd_grad_enabled() and not torch.is_grad_enabled():
+        raise guards.custom_function(name_of(operation))
+    return call, constants
+
+
+def _unwrapped(
+    args: Sequence[Any], kwargs: dict[str, Any], keep_first: bool
+) -> tuple[list[Any], dict[str, Any], bool]:
+    """The arguments with each constant as a plain tensor, and whether a jet is left."""
+    left = keep_first and type(args[0]) is Jet
+
+    def plain(arg: Any) -> Any:
+        nonlocal left
+        if type(arg) in _SEQUENCES:
+            return type(arg)(map(plain, arg))
+        if type(arg) is Jet and isinstance(content := arg.content, Tensor):
+            return content.clone()
+        left = left or type(arg) is Jet
+        return arg
+
+    found = [arg if keep_first and not i else plain(arg) for i, arg in enumerate(args)]
+    return found, {key: plain(arg) for key, arg in kwargs.items()}, left
+
+
+def _on_constants(call: Call, operation: Any, args: Any, kwargs: dict[str, Any], wrap: bool) -> Any:
+    """It needs no rule. Its result is a constant again, so that jets can be written to it."""
+    if operation is Formula:
+        return RULES[operation](*args, **kwargs)
+    if args and isinstance(args[0], int | float):  # `2 * x` arrives as Tensor.mul(2, x)
+        args = torch.tensor(args[0], dtype=args[1].dtype, device=call.device), *args[1:]
+    result = operation(*args, **kwargs) if callable(operation) else operation.__get__(args[0])
+    fresh = isinstance(result, Tensor) and result.is_floating_point()
+    return constant(call, result) if fresh and wrap and name_of(operation) != "detach" else result
+
+
+def constant(call: Call, value: Tensor) -> Jet:
+    return Jet.of(call, value, value.dtype)
+
+
+def _replace(name: str, tensor: Tensor, result: Jet) -> Jet:
+    """A plain tensor cannot hold derivatives, but `tensor += jet` may return a jet in its place.
+
+    torch reports `tensor.add_(jet)` in the same way. So whoever still reads the tensor finds NaN,
+    and if it is still around at the end, `derivatives` puts its values back and raises.
+    """
+    if (
+        name not in ("add_", "sub_", "mul_", "div_", "ipow", "pow_")
+        or tensor._base is not None
+        or isinstance(tensor, torch.nn.Parameter)
+        or (tensor.shape, tensor.dtype) != (result.shape, result.dtype)
+    ):
+        raise guards.plain_target(name)
+    result.call.forget(tensor)
+    result.call.replaced.append((weakref.ref(tensor), tensor.detach().clone()))
+    tensor.detach().fill_(math.nan)
+    return result
+
+
+def _method(name: str, reflected: bool = False) -> Callable[..., Any]:
+    operation = getattr(Tensor, name)
+    if reflected:
+        return lambda self, other: dispatch(operation, (other, self), {})
+    return lambda *args: dispatch(operation, args, {})
+
+
+# torch's own would turn a rule's TypeError into "unsupported operand", and take longer.
+for _operator, _name in _ARITHMETIC.items():
+    setattr(Jet, f"__{_operator}__", _method(_name))
+    setattr(Jet, f"__r{_operator}__", _method(_name, reflected=True))
+    if hasattr(Tensor, f"{_name}_"):
+        setattr(Jet, f"__i{_operator}__", _method(f"{_name}_"))
+for _name in ("__getitem__", "__setitem__"):
+    setattr(Jet, _name, _method(_name))
+OUT_OF_PLACE[Tensor.__ipow__] = Tensor.pow

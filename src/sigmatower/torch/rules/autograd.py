@@ -1,0 +1,67 @@
+"""`torch.autograd.grad` in the network's own arguments, which is a nested derivative."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sigmatower.backends.torch.op import is_plain
+from sigmatower.jets import functions, graph, nesting
+from sigmatower.torch.jet.building import elementwise, first_jet
+from sigmatower.torch.jet.points import mixing
+from sigmatower.torch.jet.registry import Section
+from sigmatower.torch.jet.tensor import Jet
+
+rule = Section(__name__)
+
+
+@rule(torch.autograd.grad)
+def grad(
+    outputs: Any,
+    inputs: Any,
+    grad_outputs: Any = None,
+    is_grads_batched: bool = False,
+    **options: Any,
+) -> tuple[Any, ...]:
+    call = first_jet([*outputs, *inputs]).call
+    if is_grads_batched or any(
+        call.arguments.get(id(x)) is not getattr(x, "node", 0) for x in inputs
+    ):
+        raise RuntimeError(
+            "inside derivatives, torch.autograd.grad takes only the network's own arguments as its "
+            "inputs; for any other value, nest a call to gradient or jacobian"
+        )
+    seeds = (
+        grad_outputs if isinstance(grad_outputs, tuple | list) else [grad_outputs] * len(outputs)
+    )
+    found = []
+    for x in inputs:
+        terms = [
+            _pulled(y, seed, x) for y, seed in zip(outputs, seeds, strict=True) if type(y) is Jet
+        ]
+        found.append(functools.reduce(torch.add, terms) if terms else torch.zeros_like(x))
+    return tuple(found)
+
+
+def _pulled(y: Jet, seed: Any, x: Jet) -> Jet:
+    """Σ seed·∂y/∂x over the elements of y at each point."""
+    seed = seed.content if type(seed) is Jet and isinstance(seed.content, Tensor) else seed
+    if y.shape.numel() != 1 if seed is None else seed.shape != y.shape:
+        raise RuntimeError(f"grad needs grad_outputs of the output's shape, {tuple(y.shape)}")
+    variables = x.node.data.array.ravel().tolist()
+    if y.points.rows != x.points.rows or len(set(variables)) < len(variables):
+        raise mixing("grad")
+    polynomials = tuple((((v,), 1.0),) for v in variables)
+
+    def build(y: graph.Node, *seeds: graph.Node) -> graph.Node:
+        slopes = nesting.differentiate(y, polynomials, x.call.strict)
+        for seed in seeds:
+            slopes = functions.multiply(slopes, graph.reshape(seed, (*seed.shape, 1)))
+        return slopes
+
+    # Ones must not become factors, or the terms of a Laplacian would not be seen to add up.
+    ones = seed is None or (is_plain([seed]) and not seed.requires_grad and bool(seed.eq(1).all()))
+    nodes = [] if ones else [elementwise("grad", lambda y, seed: seed, y, seed).node]
+    total = graph.reduced(build(y.node, *nodes), tuple(range(y.ndim)))
+    return x.like(graph.cast(graph.reshape(total, x.node.shape), x.node.dtype))

@@ -132,6 +132,25 @@ def test_every_kind_of_differentiation(singular):
             assert_close(ours, theirs)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda w: setattr(w, "data", w.data.float()),
+        lambda w: setattr(w, "data", torch.zeros_like(w)),
+        lambda w: setattr(w, "data", w.data[:0]),
+        lambda w: w.untyped_storage().resize_(0),
+        lambda w: w.detach().mul_(2),
+    ],
+)
+def test_a_weight_changed_before_the_backward_pass_is_an_error(change):
+    chain, _ = network()
+    arrays = trainable(chain, 5)
+    loss = chains.run(chain, arrays, 5)[0].sum()
+    change(arrays[3])
+    with pytest.raises(RuntimeError, match=r"replaced|freed|inplace"):
+        loss.backward()
+
+
 @RUNNERS
 def test_no_rows(run):
     chain, _ = network()

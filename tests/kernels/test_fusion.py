@@ -143,16 +143,6 @@ def test_a_second_differentiation_a_second_backward_pass_and_batched_gradients()
     assert_close(*found)
 
 
-@pytest.mark.parametrize("index", [0, 2, 3])
-def test_a_weight_changed_before_the_backward_pass_is_an_error(index):
-    net = mlp(2, 10, 10, 1)
-    loss = loss_of(derivatives(net, points(5), BURGERS))
-    with torch.no_grad():
-        list(net.parameters())[index].mul_(2)
-    with pytest.raises(RuntimeError, match="modified by an inplace"):
-        loss.backward()
-
-
 def test_unused_lanes_of_the_last_tile_make_no_nan():
     layer, x = nn.Linear(2, 3, bias=False).double(), (1 + points(5)).requires_grad_()
 
@@ -213,11 +203,12 @@ def shrink(net):
     [
         nn.Module.double,
         shrink,
+        lambda net: net[2].weight.detach().mul_(2),
         lambda net: nn.utils.vector_to_parameters(torch.zeros(151), net.parameters()),
         lambda net: net[2].weight.untyped_storage().resize_(0),
     ],
 )
-def test_a_weight_replaced_before_the_backward_pass_is_an_error_or_harmless(change):
+def test_a_weight_changed_before_the_backward_pass_is_an_error_or_harmless(change):
     net, x = mlp(2, 10, 10, 1, dtype=torch.float32), points(5, dtype=torch.float32)
     expected = torch.autograd.grad(loss_of(derivatives(net, x.requires_grad_(), BURGERS)), x)
     loss = loss_of(derivatives(net, x, BURGERS))
@@ -225,7 +216,7 @@ def test_a_weight_replaced_before_the_backward_pass_is_an_error_or_harmless(chan
     try:
         found = torch.autograd.grad(loss, x)
     except RuntimeError as error:
-        assert re.search("replaced|freed", str(error))
+        assert re.search("replaced|freed|inplace", str(error))
     else:
         assert_close(found, expected)
 
@@ -245,8 +236,8 @@ def test_explain_names_channels_fusion_and_obstacles():
     assert told.channels == ("1", "∂0 - 0.01·∂1^2", "∂1")
     assert told.fused == ("linear(2, 8) → tanh → linear(8, 1) → arithmetic",)
     assert not told.unfused
-    told = explain(mlp(2, 8, 1).bfloat16(), points(3).bfloat16(), BURGERS)
-    assert not told.fused and "only float32 and float64" in repr(told)
+    told = explain(mlp(2, 2049, 2049, 1), points(3), BURGERS)
+    assert not told.fused and "left to BLAS" in repr(told)
 
 
 def test_saved_memory_is_reused_only_once_its_graph_is_gone():

@@ -36,7 +36,9 @@ class Launch:
 
     def new_saved(self, count: int) -> Tensor:
         """Numbers and not bytes, so that a hook may pack it as it would any other tensor."""
-        return torch.from_numpy(allocate(count * self.dtype.itemsize).view(self.compiled.dtype))
+        if not count:
+            return torch.empty(0, dtype=self.dtype, device="cpu")
+        return torch.frombuffer(allocate(count * self.dtype.itemsize), dtype=self.dtype)
 
     def forward(self, saved: int, arrays: Sequence[Tensor]) -> list[Tensor]:
         outputs = [empty(*output) for output in self.outputs]

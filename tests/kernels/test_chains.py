@@ -86,6 +86,17 @@ def test_wide_layers_and_layers_on_runs(runs, inputs, outputs, transposed, guard
     assert_near(found, with_gradients(reference(arrays, 77), arrays), chain)
 
 
+def test_a_padded_convolution_after_an_activation(guarded):
+    b = Builder()
+    x, weight = b.input(2, 5, True), b.input(0, 6, False)
+    y = b.apply("bounded", (x, x), ((5,), (5,)), 2)
+    patches = b.gather((y,), [i if 0 <= i < 5 else -1 for c in range(5) for i in (c - 1, c, c + 1)])
+    chain, reference = b.finish([b.linear(patches, weight, 3, 2)])
+    arrays = [guarded(x) for x in trainable(chain, 19)]
+    found = with_gradients(run_fused(chain, arrays, 19), arrays)
+    assert_near(found, with_gradients(reference(arrays, 19), arrays), chain)
+
+
 def test_heavy_shared_steps_are_run_apart():
     chain, reference = network(20_000)
     arrays = trainable(chain, 9)

@@ -24,7 +24,7 @@ from sigmatower.kernels.cpu.forward import (
 )
 from sigmatower.kernels.cpu.machine import HOST
 from sigmatower.kernels.cpu.tiles import LANES, TILE, Write
-from sigmatower.kernels.cpu.views import Buffer, Map, Product, View, copying, filling, used
+from sigmatower.kernels.cpu.views import Buffer, Map, Product, View, copying, used
 from sigmatower.program import programs
 from sigmatower.program.programs import Program
 from sigmatower.program.values import walk
@@ -87,11 +87,23 @@ class Backward(Forward):
         for buffer in sorted(dict.fromkeys(order[::-1] + inputs), key=self.section, reverse=True):
             if buffer in self.active:
                 self.finish(buffer)
+        if first := next((buffer for buffer in self.values if buffer in saved), None):
+            self.prefetch(first, saved[first].plus(saved[first].step))
 
     def recall(self, buffer: Buffer) -> bool:
         if buffer in self.saved:
             self.values[buffer] = self.tile(buffer, self.saved[buffer])
+            self.prefetch(buffer, self.saved[buffer])
         return buffer in self.saved
+
+    def prefetch(self, buffer: Buffer, start: Word) -> None:
+        """Have the products since the last saved value was read bring this one into the cache."""
+        size = buffer.lines * self.tile(buffer, start).pitch
+        total = sum(blocks * work for _, blocks, work in self.idle)
+        for words, blocks, work in self.idle:
+            share = -(-size * work // (64 * total)) * 64
+            words[-2:], start = (start, share), start.plus(blocks * share)
+        self.idle.clear()
 
     def section(self, buffer: Buffer) -> str:
         """Where the gradient of this buffer is passed on."""
@@ -101,10 +113,7 @@ class Backward(Forward):
         """It starts at zero."""
         if buffer not in self.gradients:
             if self.section(buffer) == "tile":
-                place = self.tile(buffer)
-                self.apply(
-                    "tile", filling(0.0), [], [("store", place.of(buffer.whole.unstacked()))]
-                )
+                place = self.new_tile(buffer, zeros=True)
             else:
                 array = Word(("gradient", buffer.input))
                 place = self.shared(buffer) if buffer.makers else dense(array, buffer)
@@ -125,7 +134,7 @@ class Backward(Forward):
                 self.lane_sums[buffer] = Place(start, size, buffer.slot.width * size, LANES)
             return "add", self.lane_sums[buffer].of(view)
         if section == "tile" and buffer not in self.gradients and alone and view.covers():
-            self.gradients[buffer] = self.tile(buffer)
+            self.gradients[buffer] = self.new_tile(buffer)
             return "store", self.gradients[buffer].of(view)
         return "add", self.gradient(buffer).of(view)
 
@@ -184,7 +193,7 @@ class Backward(Forward):
         unknown = buffer not in self.values and buffer not in self.saved
         if self.waiting[buffer] and unknown and len(buffer.makers) == 1:
             # The step's value shares most of its work with its gradient.
-            program, place = _with_values(program, step.program), self.tile(buffer)
+            program, place = _with_values(program, step.program), self.new_tile(buffer)
             results.append(("store", place.of(step.result)))
             self.values[buffer] = place
         self.apply(section, program, [*step.operands, gradient], results)
@@ -235,6 +244,7 @@ class Backward(Forward):
                 total.start.plus(int(total.offsets[0]) + shift + top * down + left * along),
                 *(down, along, lines, across, *sizes, size if group is None else x.stride),
             )
+            self.spare(lines * across, tall * wide * sizes[0] * self.vectors(step.x))
 
     def turned(self, step: Product, gradient: Lines) -> None:
         (inputs, outputs, transposed), x = step.op, self.value(step.x)

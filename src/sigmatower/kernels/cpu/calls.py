@@ -44,7 +44,7 @@ class Word(NamedTuple):
 class Call(NamedTuple):
     generate: Callable[..., Function]
     options: tuple[Any, ...]
-    words: Sequence[int | Word]
+    words: list[int | Word]
 
 
 Section: TypeAlias = list[Call]
@@ -78,7 +78,7 @@ class Calls:
         double: bool | None = None,
     ) -> None:
         precision = self.double if double is None else double
-        self.sections[section].append(Call(generate, (target, precision, *options), words))
+        self.sections[section].append(Call(generate, (target, precision, *options), [*words]))
 
     def new(self, region: str, size: int) -> Word:
         word = Word(region, self.sizes[region])

@@ -86,6 +86,7 @@ class Forward:
         self.lanes = HOST.lanes(self.calls.double)
         self.rows = self.lanes * groups
         self.values: dict[Buffer, Place] = {}
+        self.idle: list[tuple[list[int | Word], int, int]] = []
 
     def store_outputs(self) -> None:
         for index in self.chain.outputs:
@@ -102,8 +103,15 @@ class Forward:
 
     def tile(self, buffer: Buffer, start: Word | None = None) -> Place:
         pitch = padded(self.groups * buffer.components)
-        start = start or Word(Scratch(buffer.slot.width * pitch))
+        start = start or Word(Scratch(buffer.lines * pitch))
         return Place(start, pitch, self.groups * HOST.vector_bytes, TILE)
+
+    def new_tile(self, buffer: Buffer, start: Word | None = None, zeros: bool = False) -> Place:
+        """With its line of padding set to zero, or with all its lines."""
+        tile, first = self.tile(buffer, start), 0 if zeros else buffer.slot.width
+        if count := (buffer.lines - first) * tile.pitch // self.item:
+            self.calls.add("tile", moves.clear, (), tile.start.plus(first * tile.pitch), count)
+        return tile
 
     def shared(self, buffer: Buffer) -> Place:
         return dense(self.calls.new("shared", buffer.elements * ITEM[buffer.slot.dtype]), buffer)
@@ -160,6 +168,13 @@ class Forward:
             words = a[0].plus(top * a[1]), *a[1:], b.start.plus(shift), b.table
             rest = c.start.plus(shift), c.table.plus(4 * top), down, across, *sizes
             self.calls.add("tile", tiles.product, (tall, wide, add, careful), *words, *rest)
+            self.spare(runs * down * across, tall * wide * sizes[0])
+
+    def spare(self, blocks: int, work: int) -> None:
+        """The last call leaves the memory idle over this many blocks of this much work each."""
+        words = self.calls.sections["tile"][-1].words
+        words += Word("zero"), 0
+        self.idle.append((words, blocks, work))
 
     def weight(self, step: Product) -> tuple[Word, int, int]:
         """Its start, and its strides from output to output and from input to input."""
@@ -184,7 +199,7 @@ class Forward:
     def make(self, buffer: Buffer) -> None:
         array = Word(("value", buffer.input))
         if buffer.slot.per_row:
-            place = self.tile(buffer, self.saved.get(buffer))
+            place = self.new_tile(buffer, self.saved.get(buffer))
             if not buffer.makers:
                 self.move("repeat", array, place.of(buffer.whole), buffer.components)
         else:

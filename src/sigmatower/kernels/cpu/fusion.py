@@ -114,7 +114,9 @@ def most_saved(chain: Chain, rows: int) -> int:
 
 @functools.lru_cache(256)
 def _saved_per_row(chain: Chain) -> int:
-    elements = sum(b.elements for b in {view.buffer for view in lower(chain)} if is_costly(b))
+    elements = sum(
+        b.lines * b.components for b in {view.buffer for view in lower(chain)} if is_costly(b)
+    )
     return elements + elements // 8 + 1
 
 
@@ -136,7 +138,7 @@ class Fused:
         offsets, self._saved_bytes = {}, 0
         for buffer in filter(needed.__contains__, costly):
             offsets[buffer] = self._saved_bytes
-            self._saved_bytes += buffer.slot.width * padded(groups * buffer.components)
+            self._saved_bytes += buffer.lines * padded(groups * buffer.components)
         self._saved: dict[Buffer, Word] = {
             buffer: Word("saved", offset, self._saved_bytes) for buffer, offset in offsets.items()
         }

@@ -9,7 +9,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
-from sigmatower.kernels.cpu.ir import Function, Integer
+from sigmatower.kernels.cpu.ir import Function, Integer, Variable
 from sigmatower.kernels.cpu.machine import Target
 from sigmatower.kernels.cpu.vectors import STORAGE, Vectors
 from sigmatower.program.programs import Program
@@ -44,13 +44,22 @@ def _term(v: Vectors, gradient: str, factor: str, total: str, careful: bool) -> 
     return v.apply("select", v.apply("equal", gradient, v.constant(0)), total, added)
 
 
+def _prefetch(f: Function, position: Variable, size: str) -> None:
+    """Ask for the next bytes of memory that a later call will read. No address can fault."""
+    with f.loop(0, size, 64) as offset:
+        pointer = f.offset(position.get(), offset, "i8")
+        f.intrinsic("void", "prefetch.p0", ("ptr", pointer), ("i32", 0), ("i32", 2), ("i32", 1))
+    position.set(f.offset(position.get(), size, "i8"))
+
+
 def product(
     target: Target, double: bool, lines: int, vectors: int, add: bool, careful: bool
 ) -> Function:
     """C = A·B or C += A·B, in blocks of `lines` × `vectors` that stay in registers.
 
     Arguments: A and its strides down and along; B and its table; C and its table; blocks down and
-    across; the length of the sum; the number of such products, and C's lines in each.
+    across; the length of the sum; the number of such products, and C's lines in each; and memory
+    to prefetch, with the bytes for each block.
     """
     f = Function()
     v, width = Vectors(f, target, double), target.vector_bytes
@@ -58,7 +67,9 @@ def product(
     b, b_tables, c, c_tables = (f.word(i, "ptr") for i in range(3, 7))
     down, across, length, runs, height = (f.word(i) for i in range(7, 12))
     block = [(i, j) for i in range(lines) for j in range(vectors)]
+    ahead = f.variable("ptr", f.word(12, "ptr"))
     with f.loop(0, runs) as run, f.loop(0, across) as n, f.loop(0, down) as m:
+        _prefetch(f, ahead, f.word(13))
         top = f.mul(m, lines)
         a_lines = [at(f, a, (f.add(top, i), a_down)) for i in range(lines)]
         panel, b_table = (
@@ -86,7 +97,8 @@ def outer(target: Target, double: bool, tall: int, wide: int, add: bool, careful
     """C[o, i] = Σ G[o]·X[i] over runs and along lines, with each lane apart: a weight's gradient.
 
     Arguments: G, its table and its lines in a run; the same for X; C and its strides down and
-    along; blocks down and across; runs; the bytes of a line, and from one vector to the next.
+    along; blocks down and across; runs; the bytes of a line, and from one vector to the next;
+    and memory to prefetch, with the bytes for each block.
     """
     f = Function()
     v = Vectors(f, target, double)
@@ -94,7 +106,9 @@ def outer(target: Target, double: bool, tall: int, wide: int, add: bool, careful
     height, breadth, c_down, c_along = (f.word(i) for i in (2, 5, 7, 8))
     down, across, runs, length, step = (f.word(i) for i in range(9, 14))
     block = [(i, j) for i in range(tall) for j in range(wide)]
+    ahead = f.variable("ptr", f.word(14, "ptr"))
     with f.loop(0, down) as m, f.loop(0, across) as n:
+        _prefetch(f, ahead, f.word(15))
         top, left = f.mul(m, tall), f.mul(n, wide)
         sums = {key: f.variable(v.type, "zeroinitializer") for key in block}
         with f.loop(0, runs) as run:

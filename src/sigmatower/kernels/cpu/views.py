@@ -24,6 +24,8 @@ class Buffer:
     #: None for one that its makers fill, in their order.
     input: int | None = None
     makers: list["Map | Product"] = field(default_factory=list)
+    #: Whether its tile has one more feature, of zeros, so that a view can pad it.
+    padded: bool = False
 
     @property
     def components(self) -> int:
@@ -32,6 +34,10 @@ class Buffer:
     @property
     def elements(self) -> int:
         return self.components * self.slot.width
+
+    @property
+    def lines(self) -> int:
+        return self.slot.width + self.padded
 
     @property
     def whole(self) -> "View":
@@ -55,8 +61,8 @@ class View(NamedTuple):
 
     def covers(self) -> bool:
         """Whether it has each of the buffer's elements exactly once."""
-        complete = len(self.at) * self.components == self.buffer.elements
-        return complete and int(np.bincount(self.at).max()) == 1
+        complete = self.at.max() < self.buffer.elements == len(self.at) * self.components
+        return bool(complete) and int(np.bincount(self.at).max()) == 1
 
 
 class Map(NamedTuple):
@@ -164,9 +170,12 @@ def _gather(index: NDArray[np.int64], given: Sequence[View], slot: Slot) -> View
     starts = np.cumsum([0, *(len(view.at) for view in given)])
     distinct, inverse = np.unique(index, return_inverse=True)
     sources = np.searchsorted(starts, distinct, "right") - 1
-    first = given[int(sources[0])]
-    if sources[0] >= 0 and all(given[i].buffer is first.buffer for i in np.unique(sources)):
-        return first._replace(at=np.concatenate([view.at for view in given])[index])
+    first, zeros = given[int(sources[-1])], bool(sources[0] < 0)
+    alone = all(given[i].buffer is first.buffer for i in np.unique(sources[sources >= 0]))
+    if alone and (slot.per_row or not zeros):
+        first.buffer.padded |= zeros
+        zero = np.array([first.buffer.elements], np.int32)
+        return first._replace(at=np.concatenate([*(view.at for view in given), zero])[index])
     # Each feature that is needed is copied once, however often the result repeats it.
     buffer = Buffer(slot._replace(width=len(distinct)))
     for source in np.unique(sources):

@@ -76,7 +76,7 @@ class Channels:
 
     def behind(self, wanted: Iterable[int]) -> set[int]:
         """These channels, and those that their products are made of."""
-        factors = defaultdict(list)
+        factors: dict[int, list[int]] = defaultdict(list)
         for k, i, j, _, _ in self.algebra.products:
             factors[k] += i, j
         return set(walk([0, *wanted], factors.__getitem__))

@@ -141,9 +141,13 @@ def _copied(node: Node) -> tuple[object, np.ndarray]:
 @cached
 def multiply(a: Node, b: Node) -> Node:
     left, right = _as_root(a), _as_root(b)
-    if left and right and left.base is right.base:
-        if (whole := _Root(left.base, left.p + right.p, _times(left.factor, right.factor))).even:
-            return whole.even
+    if (
+        left
+        and right
+        and left.base is right.base
+        and (left.p + right.p) % 1 == 0 < left.p + right.p
+    ):
+        return _whole(left.base, left.p + right.p, _times(left.factor, right.factor))
     return pointwise(operator.mul, a, b)
 
 
@@ -179,9 +183,8 @@ def power(z: Node, p: Node) -> Node:
 @cached
 def raised(z: Node, p: float) -> Node:
     """zᵖ. An even power of a distance is smooth, so the root is never taken."""
-    if p % 1 == 0 and (root := _as_root(z)):
-        if (whole := _Root(root.base, root.p * p, root.factor and raised(root.factor, p))).even:
-            return whole.even
+    if p % 1 == 0 and (root := _as_root(z)) and root.p * p % 1 == 0 < root.p * p:
+        return _whole(root.base, root.p * p, root.factor and raised(root.factor, p))
     return evaluated(_power(p), [z])
 
 
@@ -200,12 +203,11 @@ class _Root(NamedTuple):
     p: float
     factor: Node | None = None
 
-    @property
-    def even(self) -> Node | None:
-        """The same with no root in it, if the exponent allows."""
-        if self.p % 1 or self.p <= 0:
-            return None
-        return _times(self.factor, raised(pointwise(_radicand, self.base), self.p))
+
+def _whole(base: Node, p: float, factor: Node | None) -> Node:
+    """A `_Root` whose exponent is a whole number, with no root in it."""
+    result = raised(pointwise(_radicand, base), p)
+    return multiply(factor, result) if factor else result
 
 
 def _radicand(s: Value) -> Value:

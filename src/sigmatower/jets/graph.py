@@ -10,7 +10,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -38,8 +38,12 @@ Op: TypeAlias = Literal[
     "channels",  # the same once the planner has chosen channels: their numbers
 ]
 
-#: For functions from nodes to nodes. On a small problem, building the graph is most of a call.
-cached = functools.lru_cache(4096)
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def cached(function: Function) -> Function:
+    """For functions of nodes. On a small problem, building the graph is most of a call."""
+    return functools.lru_cache(4096)(function)  # type: ignore[return-value]
 
 
 class Table(NamedTuple):
@@ -104,7 +108,7 @@ def make(
     return _INTERNED.get(key) or _INTERNED.setdefault(key, Node(*key))
 
 
-def _union(bits: Iterable[int]) -> int:
+def _union(bits: Iterable[Any]) -> int:
     return functools.reduce(operator.or_, bits, 0)
 
 
@@ -118,7 +122,7 @@ def _dependence(node: Node) -> NDArray[np.object_]:
         axes = node.data if node.op == "sum" else -1
         found = np.bitwise_or.reduce(whole, axes, keepdims=True, initial=0)
     elif node.op == "pointwise":
-        found = _union(arg.dependence for arg in node.active)  # type: ignore[misc]
+        found = _union(arg.dependence for arg in node.active)
     elif node.op == "variable":
         own = np.array([1 << v if v >= 0 else 0 for v in node.data.array.ravel().tolist()], object)
         found = own.reshape(node.shape) | node.args[0].dependence

@@ -6,7 +6,7 @@ go through the first layer once, and what does not depend on t has no channels i
 """
 
 from collections.abc import Collection, Hashable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -58,7 +58,7 @@ class Lowering:
         self.sources[slot] = source
         return slot
 
-    def _table(self, array: Sequence[object], dtype: str) -> int:
+    def _table(self, array: Sequence[Any], dtype: str) -> int:
         """A stack of constants."""
         table = graph.constant(array, dtype)
         return self.source(table.data, graph.take(table, 0), len(array) * (len(array) > 1))
@@ -68,7 +68,7 @@ class Lowering:
     ) -> int:
         count = len(self.slots)
         rows = next((self.rows[i] for i in inputs if self.rows[i] is not None), None)
-        slot = self._slot((type(op), op, *inputs, dtype), size, width, dtype, rows)
+        slot = self._slot((type(op).__name__, op, *inputs, dtype), size, width, dtype, rows)
         if slot == count:
             self.steps.append(Step(op, tuple(inputs), slot))  # type: ignore[arg-type]
         return slot
@@ -244,9 +244,11 @@ class Lowering:
                 made = {k: v for k, v in made.items() if k not in part.channels}
         shared = self._shared(made, slots, shapes, shape) if node.rows is not None else []
         if shared:
-            apart, *inputs = program(wanted, False)
+            apart, own_slots, own_shapes = program(wanted, False)
             picked = components(apart, tuple(map(wanted.index, shared)))
-            parts.append(Part(self._apply(picked, *inputs, axes, node), tuple(shared)))
+            parts.append(
+                Part(self._apply(picked, own_slots, own_shapes, axes, node), tuple(shared))
+            )
         if rest := tuple(k for k in made if k not in shared):
             picked = components(whole, tuple(map(wanted.index, rest)))
             parts.insert(0, Part(self._apply(picked, slots, shapes, axes, node), rest))
@@ -267,7 +269,7 @@ class Lowering:
         return [k for k, value in made.items() if k and value not in varying]
 
     def _absent(self, node: Node, wanted: Sequence[int]) -> Part | None:
-        """A mask of the channels that some elements lack. They must stay 0 where a tower is not finite."""
+        """The channels that some elements lack, which must stay 0 where a tower is not finite."""
         if node.derived or not node.singular or not node.dependence.ndim:
             return None
         kinds, which = np.unique(node.dependence, return_inverse=True)

@@ -1,4 +1,4 @@
-"""From a graph to a plan: choose the channels, merge pointwise nodes, and cut the steps into chains."""
+"""From a graph to a plan: choose channels, merge pointwise nodes, and cut the steps into chains."""
 
 import functools
 from collections import defaultdict

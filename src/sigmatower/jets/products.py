@@ -20,7 +20,7 @@ def arranged(x: Node, letters: Sequence[str], groups: Sequence[Sequence[str]]) -
 
 @cached
 def contract(a: Node, left: str, b: Node, right: str, out: str) -> Node:
-    """einsum("left,right->out", a, b), with no letter twice in an operand. Lengths of 1 broadcast."""
+    """einsum("left,right->out", a, b), with no letter twice in an operand. A 1 broadcasts."""
     if a.rows is None and not a.variables:
         a, left, b, right = b, right, a, left
     here, there = (

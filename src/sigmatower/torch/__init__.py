@@ -19,6 +19,7 @@ from sigmatower.core import (
     list_activations,
     register_activation,
 )
+from sigmatower.jets import stored as stored
 from sigmatower.torch.activation import Activation
 from sigmatower.torch.backbones import replace_activations
 from sigmatower.torch.blocks import OperatorBlock

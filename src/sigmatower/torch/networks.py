@@ -43,7 +43,7 @@ def derivatives(
 def applied(net: Network, inputs: Inputs, operators: Any) -> Any:
     requested = requests.checked(operators, inputs.dimension)
 
-    def apply(operator: Operator, y: Tensor) -> Tensor:
+    def apply(operator: Operator, y: Tensor) -> Any:
         terms = [
             math.prod((f.reshape(()) for f in factors), start=differentiated(y, terms, inputs))
             for factors, terms in operator.frozen or [((), ())]

@@ -151,16 +151,15 @@ def test_a_plain_tensor_never_swallows_derivatives(function):
         (torch.tensor, "out of torch.*torch.stack"),
         (lambda x: torch.tensor([x[:, 0], x[:, 1]]), "torch.stack"),
         (lambda x: x.detach().requires_grad_().sin(), "remove the detach"),
-        (lambda x: torch.autograd.grad(x.sin(), x), "grad needs.*higher derivative"),
+        (lambda x: torch.autograd.grad(x.sin(), x), "grad needs grad_outputs"),
+        (lambda x: torch.autograd.grad(y := x.sin(), y), "own arguments"),
         (lambda x: x.sin().backward(), "backward needs"),
-        (lambda x: laplacian(torch.sin, x), "multiply the operators"),
         (lambda x: torch.exp(1j * x), "mul got complex.*two real"),
         (lambda x: x + torch.ones(2).cfloat(), "add got complex"),
         (lambda x: x.to(torch.cfloat), "to got complex"),
         (torch.bernoulli, "bernoulli draws random"),
         (lambda x: torch.normal(x, 1.0), "normal draws random"),
         (nn.RReLU(), "rrelu in training.*eval"),
-        (nn.Dropout(), "eval"),
         (lambda x: x - x.mean(0), "mean.*points"),
         (lambda x: x[:, 0] * x[:, :1], "mul.*points"),
         (nn.BatchNorm1d(2).double(), "eval"),
@@ -183,7 +182,7 @@ class InNumpy(torch.autograd.Function):
 @pytest.mark.parametrize("custom", [Cube, InNumpy])
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 def test_a_custom_function_is_refused(custom, mode):
-    with mode(), pytest.raises(RuntimeError, match=f"autograd.Function {custom.__name__}"):
+    with mode(), pytest.raises(RuntimeError, match=r"custom autograd\.Function"):
         laplacian(lambda x: x + custom.apply(x), points())
 
 
@@ -220,17 +219,20 @@ def test_forward_hooks():
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs")
-@pytest.mark.parametrize("reentrant", [True, False])
-def test_checkpointing_is_refused(reentrant):
+def test_checkpointing_inside_the_network():
     net = network()
 
     def inner(x):
-        return net(x).softmax(-1) * x
+        return net(x).sigmoid() * x
 
+    check(
+        lambda x: checkpoint(inner, x, use_reentrant=False),
+        reference=inner,
+        weights=[*net.parameters()],
+        order=2,
+    )
     with pytest.raises(RuntimeError, match="checkpoint"):
-        laplacian(
-            lambda x: checkpoint(inner, x, use_reentrant=reentrant), points()
-        ).sum().backward()
+        laplacian(lambda x: checkpoint(inner, x, use_reentrant=True), points())
 
 
 def test_checkpointing_the_whole_call():
@@ -299,8 +301,8 @@ class Residual(nn.Module):
 
 
 def test_explain_names_what_is_not_fused():
-    found = explain(lambda x: x.sin().cumsum(1), points(), [st.partials(2)[0]])
-    assert "cumsum (it has no fused form)" in found.unfused
+    found = explain(lambda x: F.avg_pool1d(x.sin(), 2), points(), [st.partials(2)[0]])
+    assert "avg_pool1d (it has no fused form)" in found.unfused
 
 
 def test_a_users_rule_serves_every_form(monkeypatch):

@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from sigmatower.torch import laplacian
 from tests.torch.jet.arrays import check_on, fixed
 from tests.torch.jet.checker import assert_close, each, points
-from tests.torch.jet.rules.test_normalisation import standard
+from tests.torch.rules.test_normalisation import standard
 
 attend = F.scaled_dot_product_attention
 LATER = torch.ones(3, 3, dtype=torch.bool).triu(1)

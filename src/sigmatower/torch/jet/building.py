@@ -28,7 +28,7 @@ def value_of(x: Any) -> Any:
 
 
 def content_of(x: Any) -> Content:
-    return x.content if type(x) is Jet else x  # type: ignore[no-any-return]
+    return x.content if type(x) is Jet else x
 
 
 def first_jet(args: Iterable[Any]) -> Jet:

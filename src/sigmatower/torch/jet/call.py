@@ -59,7 +59,7 @@ class Call(Recording[Tensor]):
         self.replaced: list[tuple[weakref.ref[Tensor], Tensor]] = []
         #: The DistributedDataParallel module that the call is made from, if any.
         self.wrapper = running_ddp_module()
-        #: If it is a list, it receives each plan and each chain that runs, with why it is not fused.
+        #: If it is a list, it receives the plan, and each chain with why it is not fused.
         self.log: list[Plan | tuple[Chain, str]] | None = None
         self._watched = [x for x in xs if x.requires_grad]
         self._cleared: set[Any] = set()

@@ -10,6 +10,10 @@ from sigmatower.torch.jet.registry import name_of
 
 
 def no_rule(operation: Any) -> Exception:
+    if isinstance(operation, torch.ScriptMethod | torch.ScriptFunction):
+        return NotImplementedError(
+            "TorchScript code has no rules; pass the original module or function"
+        )
     return NotImplementedError(
         f"{torch.overrides.resolve_name(operation) or name_of(operation)} has no rule for "
         "derivatives; write it with supported operations, or add a rule with sigmatower.torch.rule"
@@ -26,6 +30,14 @@ def plain_target(name: str) -> Exception:
     return RuntimeError(
         f"{name} writes a value that depends on x into a plain tensor, which cannot hold its "
         "derivatives; use the out-of-place form (out = out + u, torch.cat, torch.stack)"
+    )
+
+
+def leaves_torch(name: str) -> Exception:
+    return RuntimeError(
+        f"{name} would take a value that depends on x out of torch, and drop its derivatives; stay "
+        "with torch's operations (torch.where in place of `if`, torch.stack in place of "
+        "torch.tensor), or detach() the value first if it is meant as a constant"
     )
 
 

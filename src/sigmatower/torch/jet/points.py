@@ -20,12 +20,12 @@ from sigmatower.kernels.layout import Shape
 
 
 class Axis(NamedTuple):
-    """Index i along `axis` has the coordinate (i // inner) % count."""
+    """Index i along `axis` has the coordinate (i // inner) % length."""
 
     #: Counted from the end, so that broadcasting leaves it as it is.
     axis: int
     inner: int
-    count: int
+    length: int
 
 
 class Points(NamedTuple):
@@ -97,10 +97,10 @@ class _Factor(NamedTuple):
 @functools.lru_cache(1024)
 def _factors(shape: Shape, points: Points) -> list[_Factor] | None:
     """The axes, split so that each part holds either points or features. None if they cannot be."""
-    found = []
+    found: list[_Factor] = []
     for axis in range(-1, -len(shape) - 1, -1):
         step = 1
-        here = [(own.inner, own.count, j) for j, own in enumerate(points.axes) if own.axis == axis]
+        here = [(own.inner, own.length, j) for j, own in enumerate(points.axes) if own.axis == axis]
         for inner, count, j in [*sorted(here), (shape[axis], 1, -1)]:
             if inner % step:
                 return None
@@ -127,7 +127,7 @@ def per_point(shape: Sequence[int], points: Points) -> Shape:
 def by_rows(tensor: Tensor, points: Points) -> Tensor:
     """As a chain takes it: of shape (rows, width)."""
     lengths, order = _split(tensor.shape, points)
-    shape = math.prod(own.count for own in points.axes), math.prod(per_point(tensor.shape, points))
+    shape = math.prod(own.length for own in points.axes), math.prod(per_point(tensor.shape, points))
     if order != sorted(order):
         tensor = tensor.reshape(lengths).permute(order)
     return tensor if tensor.shape == shape else tensor.reshape(shape)
@@ -144,7 +144,7 @@ def from_rows(array: Tensor, shape: Sequence[int], points: Points) -> Tensor:
 def locate(offsets: Any, shape: Sequence[int], points: Points) -> tuple[Any, Any]:
     """The row and the feature of these elements, which are counted in row-major order."""
     row, feature, width = offsets * 0, offsets * 0, 1
-    steps = dense_strides([own.count for own in points.axes])
+    steps = dense_strides([own.length for own in points.axes])
     for length, _, _, coordinate in reversed(_factors(tuple(shape), points) or []):
         if coordinate < 0:
             feature, width = feature + offsets % length * width, width * length
@@ -179,7 +179,7 @@ def steps_of(points: Points, strides: Shape) -> list[tuple[int, int]]:
 def window(
     source: Shape, points: Points, shape: Shape, strides: Shape, offset: int
 ) -> tuple[Points, NDArray[np.int64]] | None:
-    """If a strided view takes the same features of every point: its points, and those features."""
+    """A strided view's points and features, if it takes the same ones of every point."""
     found = spanning(points.rows, steps_of(points, dense_strides(source)), shape, strides)
     if found is None:
         return None

@@ -47,8 +47,8 @@ class Inputs:
             s[:point_axes] != self.counts or len(s) < point_axes for s in shapes
         ):
             raise ValueError(
-                f"x must have shape (points, D), (..., D) or (points,), and each tensor of a tuple "
-                f"the same {point_axes} leading axes; got {', '.join(str(tuple(s)) for s in shapes)}"
+                f"x must have shape (points, D), (..., D) or (points,), with the same "
+                f"{point_axes} leading axes throughout a tuple; got {[*map(tuple, shapes)]}"
             )
         #: The number of this call's first variable. A nested call's follow those of the outer one.
         self.first = 0
@@ -101,7 +101,7 @@ def run(
     if outer is not None:
         return _nested(net, inputs, outer, order, results)
 
-    xs = [x.content if type(x) is Jet else x for x in inputs.xs]
+    xs: list[Any] = [x.content if type(x) is Jet else x for x in inputs.xs]
     # With no points there is nothing to mix, and the arrays may as well be one point's.
     counts = inputs.counts if math.prod(inputs.counts) else ()
     call = Call(xs, counts, inputs.strict)
@@ -160,7 +160,7 @@ def _output(net: Network, call: Call, inputs: Inputs, starts: Sequence[Placed]) 
     if leaves and not any(type(leaf) is Jet for leaf in leaves):
         raise RuntimeError(
             "the network returns nothing that is made from its argument, so every derivative would "
-            "be zero; use the argument in place of the outer x, and remove the detach() if it has one"
+            "be zero; use the argument and not the outer x, and remove the detach() if it has one"
         )
     return output
 

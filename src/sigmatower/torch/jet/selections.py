@@ -89,7 +89,7 @@ def _points_of(call: Call, rows: int) -> Tensor:
 def labels(call: Call, shape: Sequence[int], points: Points) -> Tensor:
     """For each element, its point counted from 1, or 0 if it depends on none."""
     row = torch.zeros((), dtype=torch.int64, device=call.device)
-    steps = dense_strides([own.count for own in points.axes])
+    steps = dense_strides([own.length for own in points.axes])
     for (axis, inner, count), step in zip(points.axes, steps, strict=True):
         index = torch.arange(shape[axis], device=call.device).view(-1, *[1] * (-1 - axis))
         row = row + index // inner % count * step
@@ -126,7 +126,7 @@ def _layouts(call: Call, shape: torch.Size, likely: Sequence[Points]) -> Iterato
     for points in (*likely, leading(call.counts, len(shape))):
         lengths = (shape[a] if -len(shape) <= a < 0 else 1 for a, _, _ in points.axes)
         whole = (
-            n % (own.inner * own.count) == 0 for n, own in zip(lengths, points.axes, strict=True)
+            n % (own.inner * own.length) == 0 for n, own in zip(lengths, points.axes, strict=True)
         )
         if not points.rows and all(whole):
             yield points
@@ -168,7 +168,7 @@ def linear_map(
 
     def on_rows(*arrays: Tensor) -> Tensor:
         if arrays[0].ndim == 3:
-            return torch.vmap(on_rows)(*arrays)  # type: ignore[no-any-return]
+            return torch.vmap(on_rows)(*arrays)
         pairs = zip(arrays, sources, strict=True)
         return by_rows(function(*(from_rows(a, s.shape, s.points) for a, s in pairs)), points)
 

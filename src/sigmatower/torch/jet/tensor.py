@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from types import MethodWrapperType
 from typing import Any
 
 import torch
@@ -38,10 +39,10 @@ class Jet(Tensor, Lifted):
 
     call: Call
     # Plain attributes, since torch's own would go through `__torch_function__`.
-    shape: torch.Size = torch.Size()  # type: ignore[assignment]
-    dtype: torch.dtype = torch.float32  # type: ignore[assignment]
-    ndim: int = 0  # type: ignore[assignment]
-    requires_grad: bool = True  # type: ignore[assignment]
+    shape: torch.Size = torch.Size()
+    dtype: torch.dtype = torch.float32
+    ndim: int = 0
+    requires_grad: bool = True
     #: Its strides and offset, unless it is contiguous and starts its storage.
     window: View | None = None
     #: It has one once it is a view or has one, with the content that `_content` was taken from.
@@ -160,7 +161,9 @@ class Jet(Tensor, Lifted):
         return self.clone()
 
     def __len__(self) -> int:
-        return len(self.twin)
+        if not self.ndim:
+            raise TypeError("len() of a 0-d tensor (to join values, use torch.stack)")
+        return self.shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter(self.unbind())
@@ -183,7 +186,7 @@ class Jet(Tensor, Lifted):
         return torch.stack([self, *others])
 
     @classmethod
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         return dispatch(func, args, kwargs or {})
@@ -192,12 +195,14 @@ class Jet(Tensor, Lifted):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if func is torch.ops.aten.detach.default:
+            raise guards.leaves_torch("torch.tensor, nn.Parameter or Variable")
         raise guards.no_rule(func)
 
 
 def dispatch(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Apply a torch operation to arguments with jets among them."""
-    if type(operation) is _GETTER and operation.__name__ == "__get__":
+    if type(operation) is MethodWrapperType and operation.__name__ == "__get__":
         operation = operation.__self__
     call, constants = _call_of(operation, (*args, *kwargs.values()) if kwargs else args)
     target = None
@@ -219,19 +224,14 @@ def dispatch(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
         result = apply(*args, **kwargs)
     else:
         raise guards.no_rule(operation)
-    if type(result) is Jet or (
-        isinstance(result, _SEQUENCES) and result and type(result[0]) is Jet
-    ):
-        if moving and not (args and result is args[0]):
-            guards.check_result(name_of(operation), call)
+    first = result[0] if isinstance(result, _SEQUENCES) and result else result
+    if type(first) is Jet and moving and not (args and first is args[0]):
+        guards.check_result(name_of(operation), call)
     if target is None:
         return result
     if type(target) is Jet:
         return target.assign(name, result)
     return _replace(name, target, result) if type(result) is Jet else target.copy_(result)
-
-
-_GETTER = type(Tensor.device.__get__)
 
 
 def _call_of(operation: Any, args: Sequence[Any]) -> tuple[Call, bool]:

@@ -45,17 +45,17 @@ rule("softshrink")(lambda input, lambd=0.5: _entry(input, piecewise.SOFTSHRINK, 
 
 
 @rule("threshold")
-def threshold(input: Jet, threshold: float, value: float) -> Jet:
+def threshold(input: Jet, threshold: float, value: float) -> Any:
     return _entry(input, piecewise.THRESHOLD, threshold=threshold, value=value)
 
 
 @rule("hardtanh")
-def hardtanh(input: Jet, min_val: float = -1.0, max_val: float = 1.0) -> Jet:
+def hardtanh(input: Jet, min_val: float = -1.0, max_val: float = 1.0) -> Any:
     return call(input, piecewise.hardtanh, 0, [min_val, max_val])
 
 
 @rule("leaky_relu")
-def leaky_relu(input: Jet, negative_slope: Any = 0.01) -> Jet:
+def leaky_relu(input: Jet, negative_slope: Any = 0.01) -> Any:
     return call(input, piecewise.leaky_relu, 0, [negative_slope])
 
 
@@ -67,14 +67,14 @@ def prelu(input: Any, weight: Any) -> Any:
 
 
 @rule("rrelu")
-def rrelu(input: Jet, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False) -> Jet:
+def rrelu(input: Jet, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False) -> Any:
     if training:
         raise random_error("rrelu in training")
     return leaky_relu(input, (lower + upper) / 2)
 
 
 @rule("gelu")
-def gelu(input: Jet, approximate: str = "none") -> Jet:
+def gelu(input: Jet, approximate: str = "none") -> Any:
     if approximate not in ("none", "tanh"):
         raise ValueError(f"approximate must be 'none' or 'tanh', got {approximate!r}")
     return call(input, classical.gelu if approximate == "none" else classical.gelu_tanh)

@@ -44,7 +44,7 @@ def grad(
     return tuple(found)
 
 
-def _pulled(y: Jet, seed: Any, x: Jet) -> Jet:
+def _pulled(y: Jet, seed: Any, x: Jet) -> Tensor:
     """Σ seed·∂y/∂x over the elements of y at each point."""
     seed = seed.content if type(seed) is Jet and isinstance(seed.content, Tensor) else seed
     if y.shape.numel() != 1 if seed is None else seed.shape != y.shape:
@@ -54,14 +54,11 @@ def _pulled(y: Jet, seed: Any, x: Jet) -> Jet:
         raise mixing("grad")
     polynomials = tuple((((v,), 1.0),) for v in variables)
 
-    def build(y: graph.Node, *seeds: graph.Node) -> graph.Node:
-        slopes = nesting.differentiate(y, polynomials, x.call.strict)
-        for seed in seeds:
-            slopes = functions.multiply(slopes, graph.reshape(seed, (*seed.shape, 1)))
-        return slopes
-
+    slopes = nesting.differentiate(y.node, polynomials, x.call.strict)
     # Ones must not become factors, or the terms of a Laplacian would not be seen to add up.
     ones = seed is None or (is_plain([seed]) and not seed.requires_grad and bool(seed.eq(1).all()))
-    nodes = [] if ones else [elementwise("grad", lambda y, seed: seed, y, seed).node]
-    total = graph.reduced(build(y.node, *nodes), tuple(range(y.ndim)))
+    if not ones:
+        weights = elementwise("grad", lambda y, s: graph.broadcast(s, y.shape), y, seed).node
+        slopes = functions.multiply(slopes, graph.reshape(weights, (*weights.shape, 1)))
+    total = graph.reduced(slopes, tuple(range(y.ndim)))
     return x.like(graph.cast(graph.reshape(total, x.node.shape), x.node.dtype))

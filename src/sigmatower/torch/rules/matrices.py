@@ -58,8 +58,8 @@ def solve(A: Any, B: Any, *, left: bool = True, name: str = "solve") -> Any:
         raise RuntimeError(f"{name} got shapes {tuple(A.shape)} and {tuple(B.shape)}")
     # A singular matrix is an error where that can be seen without waiting for a device.
     inverse = torch.linalg.inv_ex(A.value, check_errors=A.is_cpu).inverse
-    right = elementwise(name, lambda a, b: b, A[..., :1], B)
-    return A.like(matrices.solve(A.node, A.call.placed(inverse, A.points).node, right.node))
+    constant = A.call.placed(inverse, A.points).node
+    return elementwise(name, lambda _, b: matrices.solve(A.node, constant, b), A[..., :1], B)
 
 
 @rule("inv", "inverse")

@@ -29,16 +29,18 @@ def _moving(name: str, axes: Callable[..., Any] | None = None, space: Any = Tens
     rule(name)(apply)
 
 
+def _numbers(*args: Any, **named: Any) -> Sequence[int]:
+    """Whether they are given as one sequence or one by one."""
+    given = *args, *named.values()
+    return given[0] if given and isinstance(given[0], Sequence) else given
+
+
 def _repeated(input: Jet, *counts: Any, **named: Any) -> list[int]:
-    counts = *counts, *named.values()
-    counts = counts[0] if counts and isinstance(counts[0], Sequence) else counts
-    return [axis for axis in range(-min(len(counts), input.ndim), 0) if counts[axis] != 1]
+    given = _numbers(*counts, **named)
+    return [axis for axis in range(-min(len(given), input.ndim), 0) if given[axis] != 1]
 
 
-_moving(
-    "flip",
-    lambda input, *dims, **named: torch.Size(torch.tensor([*dims, *named.values()]).flatten()),
-)
+_moving("flip", lambda input, *dims, **named: _numbers(*dims, **named))
 _moving("fliplr", lambda input: 1)
 _moving("flipud", lambda input: 0)
 _moving("roll", lambda input, shifts, dims=(): dims)

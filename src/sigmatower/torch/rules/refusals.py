@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from sigmatower.torch.jet.guards import leaves_torch
 from sigmatower.torch.jet.registry import Section, name_of
 
 rule = Section(__name__)
@@ -15,14 +16,6 @@ def random_error(name: str) -> Exception:
     return NotImplementedError(
         f"{name} draws random numbers, so the network is no function of x; call eval() on it, or "
         "draw the noise from a plain tensor and use it as a constant"
-    )
-
-
-def _leaves_torch(name: str) -> Exception:
-    return RuntimeError(
-        f"{name} would take a value that depends on x out of torch, and drop its derivatives; stay "
-        "with torch's operations (torch.where in place of `if`, torch.stack in place of "
-        "torch.tensor), or detach() the value first if it is meant as a constant"
     )
 
 
@@ -44,9 +37,9 @@ def _refuse(error: Callable[[str], Exception], *operations: Any) -> None:
         rule(operation)(refuse)
 
 
-_refuse(_leaves_torch, "numpy", "item", "tolist", "data", "data_ptr", "array", "dlpack")
-_refuse(_leaves_torch, Tensor.__float__, Tensor.__int__, Tensor.__bool__, Tensor.__complex__)
-_refuse(lambda name: _leaves_torch("torch.tensor or as_tensor"), "dlpack_device")
+_refuse(leaves_torch, "numpy", "item", "tolist", "data", "data_ptr", "array", "dlpack")
+_refuse(leaves_torch, Tensor.__float__, Tensor.__int__, Tensor.__bool__, Tensor.__complex__)
+_refuse(lambda name: leaves_torch("from_dlpack"), "dlpack_device")
 _refuse(_needs_autograd, torch.autograd.backward, "backward", "grad")
 _refuse(_needs_autograd, "register_hook", "retain_grad", "grad_fn")
 _refuse(random_error, "bernoulli", "binomial", "multinomial", "normal", "poisson", "gumbel_softmax")

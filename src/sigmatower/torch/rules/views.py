@@ -1,4 +1,4 @@
-"""Views. torch itself finds the strides, on a tensor with no memory, so one rule serves them all."""
+"""Views. torch finds their strides on a tensor with no memory, so one rule serves them all."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +24,7 @@ def viewed(name: str, x: Jet, found: Tensor) -> Jet:
         return x
     if found.dtype != x.dtype:
         raise NotImplementedError(f"{name} as another dtype has no derivative; use .to(dtype)")
-    if torch._C._is_alias_of(found, x.twin):
+    if torch._C._is_alias_of(found, x.twin):  # type: ignore[attr-defined]
         return x.viewed(name, View.of(found))
     # Where `reshape` can take no view, it copies.
     return Jet.of(x.call, views.read(x.call, name, x.content, View.of(found), x.dtype), x.dtype)

@@ -1,13 +1,28 @@
+import functools
+
 import numpy as np
-import pytest
 import torch
 from torch import Tensor, distributions
+from torch.utils._pytree import tree_map_only
 
-from sigmatower.torch import laplacian
-from tests.torch.jet.checker import bent, check, each, points
+from tests.torch.jet.checker import bent, check, each
 
 ARRAYS = np.ndarray, Tensor
-Legacy = torch.DoubleTensor
+
+
+@functools.singledispatch
+def is_tensor(x):
+    return False
+
+
+is_tensor.register(Tensor, lambda x: True)
+
+
+def matches(x):
+    match x:
+        case Tensor():
+            return True
+    return False
 
 
 @each(
@@ -18,19 +33,14 @@ Legacy = torch.DoubleTensor
     lambda x: isinstance(x, ARRAYS),
     lambda x: all(isinstance(column, Tensor) for column in x.T),
     lambda x: torch.is_tensor(x),
+    lambda x: torch.as_tensor(x) is x,
+    lambda x: tree_map_only(Tensor, lambda _: True, [x])[0] is True,
+    is_tensor,
+    matches,
     lambda x: not isinstance(x, np.ndarray | list),
 )
 def test_a_network_takes_the_branch_for_tensors(function):
     check(lambda x: bent(x) if function(x) else x, order=1)
-
-
-def test_compiled_code_is_never_told_that_a_jet_is_a_tensor():
-    def net(x, Tensor=Legacy):
-        assert [isinstance(x, Tensor), isinstance(x, (Legacy, torch.Tensor))] == [False, False]
-        return isinstance(torch.autograd.Variable(x), torch.Tensor)
-
-    with pytest.raises(TypeError, match="Jet"):
-        laplacian(net, points())
 
 
 def test_a_distribution():

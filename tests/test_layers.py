@@ -6,8 +6,8 @@ from pathlib import Path
 import sigmatower
 
 # From the bottom up.
-LAYERS = ["program", "algebra", "kernels", "backends", "core", "dictionary", "functions", "torch"]
-LAYERS += ["plot", "cli", "__main__"]
+LAYERS = ["program", "algebra", "kernels", "backends", "core", "dictionary", "functions", "jets"]
+LAYERS += ["torch", "jax", "plot", "cli", "__main__"]
 ROOT = Path(sigmatower.__file__).parent
 
 

@@ -42,7 +42,7 @@ def call(formula: Formula, n: int, z: Node, *parameters: Node, name: str = "") -
     first, *others = operands((0,) * (1 + len(parameters)))
     own: tuple[Kink, ...] = ()
     if formula.max_order is not None:
-        kink = Kink(name or formula.name, z.variables, formula.max_order - n)
+        kink = Kink(name or formula.name, z.variables, formula.max_order - n, taken=n)
         at_zero = formula in _KINKED_AT_ZERO and not n
         own = (kink._replace(vanishing=1, at=z) if at_zero else kink,)
     return evaluated(formula(first, n, *others), (z, *parameters), own)

@@ -259,7 +259,7 @@ def gathered(sources: tuple[Node, ...], index: Table) -> Node:
     with_rows = [i for i, arg in enumerate(originals) if arg.rows is not None]
     if read.isdisjoint(with_rows):
         read.update(with_rows[:1] or [0])
-    kept = tuple(originals[i] for i in sorted(read))
+    kept: tuple[Node, ...] = tuple(originals[i] for i in sorted(read))
     found = np.append(np.cumsum(np.isin(owners, list(read))) - 1, -1)[found]
 
     if len(kept) == 1 and np.array_equal(found, places(kept[0])):

@@ -25,11 +25,13 @@ class Kink(NamedTuple):
     vanishing: float = 0
     #: What is zero at the kink, element by element, if that is known.
     at: Hashable = None
+    #: How often the operation has been differentiated already, for the error.
+    taken: int = 0
 
 
 def mixed(kink: Kink) -> Kink:
     """Once elements have been added up, nothing is known to vanish."""
-    return Kink(kink.name, kink.variables, kink.order)
+    return kink._replace(vanishing=0, at=None)
 
 
 def merged(kinks: Iterable[Kink]) -> tuple[Kink, ...]:
@@ -99,8 +101,9 @@ def left(kinks: Iterable[Kink], polynomials: Sequence[Terms], strict: bool) -> t
         orders = (sum(kink.variables >> v & 1 for v in m) for p in polynomials for m, _ in p)
         order = max(orders, default=0)
         if strict and order > math.ceil(kink.order):
-            raise dirac_terms(kink.name, math.ceil(kink.order), order)
-        found.append(mixed(kink)._replace(order=kink.order - order) if order else kink)
+            raise dirac_terms(kink.name, math.ceil(kink.order) + kink.taken, order + kink.taken)
+        lower = mixed(kink)._replace(order=kink.order - order, taken=kink.taken + order)
+        found.append(lower if order else kink)
     return tuple(found) if strict else ()
 
 

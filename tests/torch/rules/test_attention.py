@@ -6,7 +6,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sigmatower.torch import laplacian
 from tests.torch.jet.arrays import check_on, fixed
-from tests.torch.jet.checker import assert_close, each, points
+from tests.torch.jet.checker import assert_close, check, each, points
 from tests.torch.rules.test_normalisation import standard
 
 attend = F.scaled_dot_product_attention
@@ -90,7 +90,11 @@ def test_encoder(norm_first, monkeypatch):
         assert_close(laplacian(net, points()), training.detach())
 
 
-def test_dropout_in_training_is_refused():
-    layer = nn.MultiheadAttention(2, 1, 0.1, batch_first=True).double()
-    with pytest.raises(NotImplementedError, match=r"dropout.*eval\(\)"):
-        laplacian(lambda x: layer(*[x[:, None]] * 3)[0], points())
+def test_dropout_in_training_draws_torchs_mask():
+    layer = nn.MultiheadAttention(2, 1, 0.4, batch_first=True).double()
+
+    def net(x):
+        torch.manual_seed(3)
+        return layer(*[torch.stack([x, x.sin(), x * x], 1)] * 3)[0]
+
+    check(net, order=2)

@@ -91,8 +91,17 @@ def test_rule(function):
 
 
 @pytest.mark.parametrize(
-    "layer", [nn.Dropout(), nn.BatchNorm1d(2), nn.BatchNorm1d(2, track_running_stats=False).eval()]
+    "layer", [nn.BatchNorm1d(2), nn.BatchNorm1d(2, track_running_stats=False).eval()]
 )
 def test_training_mode_is_refused(layer):
-    with pytest.raises((ValueError, NotImplementedError), match=r"(dropout|batch_norm).*eval\(\)"):
+    with pytest.raises((ValueError, NotImplementedError), match=r"batch_norm.*eval\(\)"):
         laplacian(layer.double(), points())
+
+
+@each(nn.Dropout(0.3), nn.Dropout1d(), nn.AlphaDropout(0.3), nn.FeatureAlphaDropout())
+def test_dropout_in_training_has_one_mask_for_all_channels(function):
+    def dropped(h):
+        torch.manual_seed(1)
+        return function(h).sin() * function(h)
+
+    check_on((4, 3), dropped, order=2)

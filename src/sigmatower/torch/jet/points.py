@@ -157,7 +157,7 @@ def locate(offsets: Any, shape: Sequence[int], points: Points) -> tuple[Any, Any
 def spanning(
     rows: int, steps: Iterable[tuple[int, int]], shape: Shape, strides: Shape
 ) -> Points | None:
-    """Where coordinates with these (stride in memory, count) lie in an array, if it has them whole."""
+    """Where coordinates with these (stride in memory, length) lie, if an array has them whole."""
     axes = []
     for step, count in steps:
         for axis in range(-1, -len(shape) - 1, -1):

@@ -7,6 +7,8 @@ import textwrap
 
 import pytest
 
+from sigmatower.kernels.cpu.machine import HOST
+
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs signals or fork")
 
 
@@ -119,3 +121,87 @@ def test_a_bad_number_of_threads_is_named(setting):
             st.gelu(np.ones(1_000_000))
     """
     survives(code, OMP_NUM_THREADS=setting)
+
+
+def test_a_bad_target_is_named():
+    code = """
+        import pytest
+        with pytest.raises(ValueError, match="SIGMATOWER_TARGET is 'z80', but .* runs only"):
+            import sigmatower
+    """
+    survives(code, SIGMATOWER_TARGET="z80")
+
+
+@pytest.mark.skipif(not HOST.architecture.startswith("x86"), reason="an x86 target")
+def test_float16_on_a_processor_that_cannot_convert_it():
+    code = """
+        import numpy as np, sigmatower as st
+        np.seterr(all="ignore")
+        z = np.arange(2**16, dtype=np.uint16).view(np.float16)
+        for factor in (1.0, 0.5, 1.5, 1 / 3, 1e-3, 1.0005):
+            f = st.ActivationSpec.from_expression("f", lambda z: factor * z)
+            got, expected = f(z), (np.float32(factor) * z.astype("f4")).astype("f2")
+            assert ((got.view("u2") == expected.view("u2")) | np.isnan(z) & np.isnan(got)).all()
+    """
+    survives(code, SIGMATOWER_TARGET="SSE4")
+
+
+def test_the_largest_kernels_run_on_a_small_stack():
+    survives("""
+        import threading, torch, sigmatower as st
+        from concurrent.futures import ThreadPoolExecutor
+        from sigmatower.torch import derivatives
+        def step():
+            # u = f(w·x), so Δ⁸u is |w|¹⁶ times f's order 16.
+            net = torch.nn.Sequential(torch.nn.Linear(2, 1, bias=False), torch.nn.Tanh()).double()
+            x, w = torch.rand(9, 2).double(), net[0].weight
+            dx, dy = st.partials(2)
+            (ours,) = derivatives(lambda x: net(x).exp(), x, [(dx**2 + dy**2) ** 8])
+            exp = st.get_activation("exp")
+            f = st.ActivationSpec.from_expression("f", lambda z: exp(st.tanh_act(z)))
+            theirs = f.fastpath(net[0](x), 16) * w.square().sum() ** 8
+            return [(y, *torch.autograd.grad(y.sum(), w)) for y in (ours, theirs)]
+        torch.manual_seed(0)
+        threading.stack_size(512 * 1024)
+        torch.testing.assert_close(*ThreadPoolExecutor(1).submit(step).result())
+    """)
+
+
+@posix_only
+def test_a_fork_while_another_thread_compiles():
+    survives("""
+        import itertools, os, signal, threading, time, sigmatower as st
+        def compile_one(number):
+            return st.ActivationSpec.from_expression("f", lambda z: st.gelu(z) + number)(0.0)
+        threading.Thread(target=all, args=[map(compile_one, itertools.count(1))]).start()
+        for _ in range(10):
+            time.sleep(0.013)
+            if not (child := os.fork()):
+                signal.alarm(30)
+                os._exit(compile_one(-2) != -2)
+            if os.waitpid(child, 0)[1]:
+                os._exit(1)
+        os._exit(0)
+    """)
+
+
+@posix_only
+def test_interrupts_while_compiling():
+    survives("""
+        import gc, itertools, random, signal, sigmatower as st
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        def compile_one(number):
+            return st.ActivationSpec.from_expression("f", lambda z: st.gelu(z) + number)(0.0)
+        random.seed(0)
+        numbers = itertools.count(compile_one(1) + 1)
+        for _ in range(100):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-4, 0.03))
+                for _ in range(3):  # one that arrives inside a finaliser is dropped
+                    compile_one(next(numbers))
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt:
+                pass
+        gc.collect()
+        assert compile_one(-2) == -2
+    """)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from sigmatower.backends.torch import chains, launch
-from sigmatower.kernels.cpu import calls
+from sigmatower.kernels.cpu import calls, elementwise
 
 
 @pytest.fixture(params=["start", "end"])
@@ -36,6 +36,7 @@ def guarded(request, monkeypatch):
         return torch.from_numpy(allocate(math.prod(shape) * dtype.itemsize)).view(dtype).view(shape)
 
     monkeypatch.setattr(calls, "allocate", allocate)
+    monkeypatch.setattr(elementwise, "allocate", allocate)
     monkeypatch.setattr(chains, "allocate", allocate)
     monkeypatch.setattr(launch, "empty", empty)
     monkeypatch.setattr(chains, "empty", empty)

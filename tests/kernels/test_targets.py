@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,10 +8,12 @@ import pytest
 
 import sigmatower  # noqa: F401, for its formulas
 from sigmatower.kernels.cpu import elementwise, tiles
-from sigmatower.kernels.cpu.machine import HOST, TARGETS, assembly
+from sigmatower.kernels.cpu.ir import Function
+from sigmatower.kernels.cpu.machine import HOST, TARGETS, Kernel, assembly
+from sigmatower.kernels.cpu.vectors import STORAGE
 from sigmatower.program.recipes import build
 
-FUSED_MULTIPLY_ADD = {"avx512": "zmm", "avx2": "ymm", "neon": "fmla"}
+VECTOR_CODE = {"avx512": "zmm", "avx2": "ymm", "sse4": "mulp", "neon": "fmla"}
 
 
 @pytest.mark.parametrize("double", [False, True])
@@ -25,11 +28,27 @@ def test_every_kind_of_kernel_compiles_to_vector_code(name, double):
         tiles.product(target, double, 4, 3, True),
     ]
     for function in arithmetic:
-        assert FUSED_MULTIPLY_ADD[name] in assembly(function, target)
+        assert VECTOR_CODE[name] in assembly(function, target)
     for mode in ("repeat", "zero", "store", "whole"):
         assert "kernel:" in assembly(tiles.transpose(target, double, mode, 2), target)
     for mode in ("repeat", "zero", "store"):
         assert "kernel:" in assembly(tiles.interleave(target, double, mode, 2), target)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_plain_arithmetic_calls_no_library(name):
+    program = build("derivative(tanh, 2)")
+    for dtype in STORAGE:
+        function, _ = elementwise.generate(program, ["full"], [dtype], TARGETS[name])
+        assert not re.search(r"^\s*(callq?|blr?)\s", assembly(function, TARGETS[name]), re.M)
+
+
+def test_a_missing_function_is_an_error():
+    f = Function()
+    f._declarations.add("declare void @found_nowhere()")
+    f.do("call void @found_nowhere()")
+    with pytest.raises(RuntimeError, match="needs a function"):
+        Kernel(f)
 
 
 @pytest.mark.skipif(HOST.vector_bytes != 64, reason="the host's own kernels are tested anyway")

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import TypeAlias
 
-from sigmatower.algebra.operators import Monomial, Polynomial
+from sigmatower.algebra.operators import HIGHEST_OPERATOR_ORDER, Monomial, Polynomial
 from sigmatower.program.recipes import Keyed, recipe
 
 MOST_CHANNELS = 6000
@@ -48,6 +48,9 @@ class Algebra(Keyed):
 def algebra(
     size: int, order: int, products: tuple[Product, ...], sloped: tuple[int, ...]
 ) -> Algebra:
+    used = {*sloped, *(channel for product in products for channel in product[:3])}
+    if not (0 <= order <= HIGHEST_OPERATOR_ORDER and size > 0 and used <= set(range(1, size))):
+        raise ValueError(f"this is no algebra of order {order} with {size} channels")
     return Algebra(size, order, products, sloped)
 
 

@@ -49,7 +49,7 @@ def _plan(key: str, *described: tuple[Shape, np.dtype[Any]]) -> Launch:
     return Launch(build(key), shapes, [_FLOATS[dtype] for dtype in dtypes])
 
 
-@functools.cache
+@functools.lru_cache(1024)
 def _on_numbers(key: str) -> Callable[..., Any]:
     """Making arrays of single numbers would take most of the call."""
     program = build(key)

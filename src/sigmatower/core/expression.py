@@ -137,6 +137,8 @@ def expression(name: str, serial: Serial) -> Formula:
                 limits.append(max(value.data[0].max_order - value.data[1], 0))
             elif value.op in ("abs", "select"):
                 limits.append(int(value.op == "abs"))
+        if value.op == "operand" and value is not VARIABLE:
+            raise ValueError(f"the expression of {name!r} has a variable other than z")
         if value.op not in _SUPPORTED or (value.op == "call" and moving & {*value.args[1:]}):
             raise ValueError(
                 f"the expression of {name!r} has no derivative rule for its {value.op!r}; use "

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from sigmatower import backends
 from sigmatower.core.expression import VARIABLE, Derivatives, formula_of, traced
-from sigmatower.program.formula import Formula
+from sigmatower.program.formula import Formula, Order
 from sigmatower.program.recipes import build, recipe
 from sigmatower.program.values import Value, horner
 
@@ -114,7 +114,7 @@ def _solution(z: Value, start: np.float64, a: float, b: float, c: float) -> Any:
 
 
 @recipe
-def riccati_order(polynomial: Polynomial, n: int) -> Formula:
+def riccati_order(polynomial: Polynomial, n: Order) -> Formula:
     """σ⁽ⁿ⁾ as a function of σ, by Leibniz's rule on P(σ), which cancels far less than Horner's."""
     name = f"order {n} of a Riccati equation"
 

@@ -29,7 +29,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 _RENAMED = {"select": "where", "branch": "where"}
 
 
-@functools.cache
+@functools.lru_cache(256)
 def _steps(
     program: Program, double: bool, natives: frozenset[str]
 ) -> tuple[list[tuple[Value, list[Value]]], list[Value]]:

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Annotated, TypeAlias
 
 from sigmatower.program.recipes import Keyed, remember
 from sigmatower.program.values import Scalar, Value, as_value, node, walk
 
 # Past this order the terms of a tower leave float32's range even where their sum is within it.
 HIGHEST_SINGLE_PRECISION_ORDER = 32
+#: The orders that a key may name: twice what a spec offers, since gradients add to them.
+ORDERS = range(-1, 257)
+Order: TypeAlias = Annotated[int, ORDERS]
 
 
 @dataclass(eq=False, repr=False)
@@ -52,41 +56,46 @@ def expansion(call: Value) -> Value:
     """What a call stands for, one level down."""
     if call.expansion is None:
         function, n = call.data
+        if n not in ORDERS:
+            raise ValueError(f"{function.name} has no order {n}")
         call.expansion = as_value(function.expand(call.args[0], n, *call.args[1:]))
     return call.expansion
 
 
-def needs_double(values: Iterable[Value]) -> bool:
-    """Whether these values must be computed in float64 even for a float32 result."""
-    nodes = walk(values, lambda v: (expansion(v),) if v.op == "call" else v.args)
-    return any(v.op == "call" and v.data[1] > HIGHEST_SINGLE_PRECISION_ORDER for v in nodes)
+def expanded(values: Iterable[Value]) -> list[Value]:
+    """Every operation that these values take, those inside calls included."""
+    return walk(values, lambda v: (expansion(v),) if v.op == "call" else v.args)
 
 
 def lower(values: Sequence[Value], double: bool, natives: Collection[str] = ()) -> list[Value]:
-    """The same values in basic operations, for a precision and a back end's own functions."""
+    """The same values in basic operations, for a precision and a back end's own functions.
 
-    def replacement(value: Value) -> Value | None:
-        match value.op:
-            case "call":
-                return expansion(value)
-            case "by_precision":
-                return value.args[double]
-            case "native" if value.data in natives:
-                return node(value.data, *value.args[1:])
-            case "native" | "stand_in":
-                return value.args[0]
-        return None
-
-    replaced: dict[Value, Value | None] = {}
+    They are for a back end to read. Equal terms are one object among them, but not beyond them.
+    """
+    replaced: dict[Value, Value] = {}
 
     def children(value: Value) -> Sequence[Value]:
-        other = replaced[value] = replacement(value)
-        return value.args if other is None else (other,)
+        match value.op:
+            case "call":
+                replaced[value] = expansion(value)
+            case "by_precision":
+                replaced[value] = value.args[double]
+            case "native" if value.data in natives:
+                replaced[value] = node(value.data, *value.args[1:])
+            case "native" | "stand_in":
+                replaced[value] = value.args[0]
+            case _:
+                return value.args
+        return (replaced[value],)
 
     lowered: dict[Value, Value] = {}
+    made: dict[tuple[str, tuple[Value, ...]], Value] = {}
     for value in walk(values, children):
-        if (other := replaced[value]) is not None:
-            lowered[value] = lowered[other]
+        if value in replaced:
+            lowered[value] = lowered[replaced[value]]
+        elif value.args:
+            args = tuple([lowered[arg] for arg in value.args])
+            lowered[value] = made.setdefault((value.op, args), Value(value.op, args, None))
         else:
-            lowered[value] = node(value.op, *(lowered[a] for a in value.args), data=value.data)
+            lowered[value] = value
     return [lowered[value] for value in values]

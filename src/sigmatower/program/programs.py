@@ -4,14 +4,16 @@ Operands broadcast against each other. An operand or result may be a stack: seve
 element, along a first axis that takes no part in broadcasting. A tower is a stack of orders.
 """
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
-from functools import cached_property
 
 from sigmatower.program.calculus import cotangents, tangents
-from sigmatower.program.formula import Formula, needs_double
-from sigmatower.program.recipes import Keyed, recipe
+from sigmatower.program.formula import HIGHEST_SINGLE_PRECISION_ORDER, Formula, Order, expanded
+from sigmatower.program.recipes import BadKeyError, Keyed, build, recipe
 from sigmatower.program.values import ONE, Value, node
+
+# Far more than any request within the limits needs, and few enough to refuse a damaged key at once.
+_LARGEST_STACK = 1 << 18
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,17 +37,40 @@ class Program(Keyed):
     #: Whether its `vjp` keeps a gradient of zero at zero where a derivative is not finite.
     careful: bool = False
 
-    @cached_property
-    def values(self) -> list[Value]:
-        return [value for result in self.results for value in result.values]
+    def __post_init__(self) -> None:
+        """Kernels trust a program to stay within its operands, so no other can be made."""
+        self.values = [value for result in self.results for value in result.values]
+        #: Whether it must be computed in float64 even for a float32 result.
+        self.needs_double = False
+        if (
+            not (self.results and all(r.values for r in self.results))
+            or min(self.sizes, default=0) < 0
+        ):
+            raise ValueError("a program needs a result, and sizes that are not negative")
+        for value in expanded(self.values):
+            if value.op == "call":
+                self.needs_double |= value.data[1] > HIGHEST_SINGLE_PRECISION_ORDER
+            elif value.op == "operand":
+                index, component = value.data
+                if not (0 <= index < len(self.sizes) and 0 <= component < (self.sizes[index] or 1)):
+                    raise ValueError(
+                        f"it reads component {component} of operand {index}, but the operands' "
+                        f"sizes are {self.sizes}"
+                    )
 
-    @cached_property
-    def needs_double(self) -> bool:
-        return needs_double(self.values)
+
+def program_for(key: str, operands: Sized) -> Program:
+    """The program with this key, if it takes this many operands."""
+    program: Program = build(key, Program)
+    if len(operands) != len(program.sizes):
+        raise BadKeyError(key, f"it takes {len(program.sizes)} operands, not {len(operands)}")
+    return program
 
 
 def operand(index: int, size: int = 0) -> tuple[Value, ...]:
     """The values that a program reads from one operand."""
+    if size > _LARGEST_STACK:
+        raise ValueError(f"a stack holds at most {_LARGEST_STACK} values, not {size}")
     return tuple(node("operand", data=(index, component)) for component in range(size or 1))
 
 
@@ -54,14 +79,16 @@ def operands(sizes: Sequence[int], start: int = 0) -> list[Value]:
 
 
 @recipe
-def derivative(function: Formula, n: int) -> Program:
+def derivative(function: Formula, n: Order) -> Program:
     """(z, *parameters) to the n-th derivative."""
+    if n < 0 and not function.has_integral:
+        raise ValueError(f"{function.name} has no antiderivative")
     z, *parameters = operands(sizes := (0, *function.parameters))
     return Program(sizes, (Result((function(z, n, *parameters),)),))
 
 
 @recipe
-def tower(function: Formula, n: int) -> Program:
+def tower(function: Formula, n: Order) -> Program:
     """(z, *parameters) to the stack of orders 0 to n."""
     z, *parameters = operands(sizes := (0, *function.parameters))
     orders = tuple(function(z, k, *parameters) for k in range(n + 1))
@@ -77,6 +104,8 @@ def careful(program: Program) -> Program:
 @recipe
 def vjp(program: Program, wanted: tuple[int, ...], given: tuple[int, ...]) -> Program:
     """(*operands, *gradients of the results `given`) to the gradients of the operands `wanted`."""
+    _require_among(wanted, program.sizes, "operands")
+    _require_among(given, program.results, "results")
     seed_sizes = tuple(program.results[i].size for i in given)
     outputs = [value for i in given for value in program.results[i].values]
     seeds = zip(outputs, operands(seed_sizes, len(program.sizes)), strict=True)
@@ -93,6 +122,7 @@ def vjp(program: Program, wanted: tuple[int, ...], given: tuple[int, ...]) -> Pr
 @recipe
 def jvp(program: Program, given: tuple[int, ...]) -> Program:
     """(*operands, *tangents of the operands `given`) to the tangents of the results."""
+    _require_among(given, program.sizes, "operands")
     seed_sizes = tuple(program.sizes[i] for i in given)
     inputs = [value for i in given for value in operand(i, program.sizes[i])]
     seeds = dict(zip(inputs, operands(seed_sizes, len(program.sizes)), strict=True))
@@ -102,7 +132,13 @@ def jvp(program: Program, given: tuple[int, ...]) -> Program:
 @recipe
 def partial(program: Program, index: int) -> Program:
     """The operands to the results' partial derivatives in the plain operand `index`."""
+    _require_among([index], program.sizes, "operands")
     return _along(program, {operand(index)[0]: ONE}, ())
+
+
+def _require_among(indices: Sequence[int], items: Sized, what: str) -> None:
+    if len(set(indices) & set(range(len(items)))) < len(indices):
+        raise ValueError(f"{indices} are not distinct {what} of a program that has {len(items)}")
 
 
 def _along(program: Program, seeds: dict[Value, Value], seed_sizes: tuple[int, ...]) -> Program:

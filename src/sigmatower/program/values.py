@@ -10,16 +10,22 @@ The rounding of a term therefore depends on that term alone, not on the program 
 from __future__ import annotations
 
 import math
-import threading
+import weakref
+from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
 from collections.abc import Callable, Container, Iterable, Sequence
 from numbers import Real
+from operator import attrgetter
 from typing import Any, TypeAlias, TypeVar
-from weakref import WeakValueDictionary
 
 from sigmatower.program.recipes import build
 
 Scalar: TypeAlias = "Value | float"
 Node = TypeVar("Node")
+
+#: The operations whose value is true or false.
+CONDITIONS = frozenset({"less", "less_equal", "equal", "and", "or", "not"})
+#: How many of an operation's first arguments are such conditions.
+CONDITIONS_TAKEN = {"select": 1, "branch": 1, "not": 1, "and": 2, "or": 2}
 
 
 class Value:
@@ -40,7 +46,7 @@ class Value:
             return constant(0.0 - self.data)
         if self.op == "mul":
             return -self.args[0] * self.args[1]
-        return self.args[0] if self.op == "neg" else node("neg", self)
+        return self.args[0] if self.op == "neg" else _interned("neg", (self,))
 
     def __add__(self, other: Scalar) -> Value:
         a, b = self, as_value(other)
@@ -49,8 +55,8 @@ class Value:
         if a.op == b.op == "constant":
             return constant(a.data + b.data)
         if b.op == "mul":
-            return node("fma", *b.args, a)
-        return node("fma", *a.args, b) if a.op == "mul" else node("add", a, b)
+            return _interned("fma", (*b.args, a))
+        return _interned("fma", (*a.args, b)) if a.op == "mul" else _interned("add", (a, b))
 
     def __mul__(self, other: Scalar) -> Value:
         a, b = self, as_value(other)
@@ -59,8 +65,8 @@ class Value:
                 return constant(a.data * b.data + 0.0)
             a, b = b, a
         if a.op == "constant" and a.data in (0, 1, -1):
-            return ZERO if a.data == 0 else b if a.data == 1 else node("neg", b)
-        return node("mul", a, b)
+            return ZERO if a.data == 0 else b if a.data == 1 else _interned("neg", (b,))
+        return _interned("mul", (a, b))
 
     def __truediv__(self, other: Scalar) -> Value:
         return self if self is ZERO or as_value(other) is ONE else node("div", self, other)
@@ -132,20 +138,37 @@ class Value:
         return node("not", self)
 
 
-_INTERNED: WeakValueDictionary[Any, Value] = WeakValueDictionary()
-_INTERNING = threading.Lock()
+class _Entry(weakref.ref[Value]):
+    __slots__ = ("key",)
+    key: Any
+
+
+# A WeakValueDictionary would triple the cost of a node, and need a lock that a fork could inherit.
+_INTERNED: dict[Any, _Entry] = {}
+
+
+def _forget(entry: _Entry, table: Any = _INTERNED, remove: Any = _remove_dead_weakref) -> None:
+    remove(table, entry.key)  # defaults, since a value may outlive this module's globals
+
+
+def _interned(op: str, args: tuple[Value, ...], data: Any = None) -> Value:
+    # hex() tells -0.0 from 0.0 and makes NaN equal to itself.
+    key = op, args, data.hex() if op == "constant" else data
+    entry = _INTERNED.get(key)
+    while entry is None or (found := entry()) is None:
+        if entry is not None:
+            _forget(entry)
+        made = Value(op, args, data)
+        entry = _Entry(made, _forget)
+        entry.key = key
+        # Another thread's twin wins if it came first: two would each have half the derivatives.
+        entry = _INTERNED.setdefault(key, entry)
+    return found
 
 
 def node(op: str, *args: Scalar, data: Any = None) -> Value:
     """The one value that is `op` of `args`, with no simplification."""
-    values = tuple(map(as_value, args))
-    # hex() tells -0.0 from 0.0 and makes NaN equal to itself.
-    key = op, values, data.hex() if op == "constant" else data
-    found = _INTERNED.get(key)
-    if found is None:
-        with _INTERNING:  # a twin made by another thread would have lost its derivatives
-            found = _INTERNED.setdefault(key, Value(op, values, data))
-    return found
+    return _interned(op, tuple(map(as_value, args)), data)
 
 
 def _call(name: str, z: Value, *parameters: Scalar) -> Value:
@@ -154,13 +177,13 @@ def _call(name: str, z: Value, *parameters: Scalar) -> Value:
 
 
 def constant(number: float) -> Value:
-    return node("constant", data=float(number))
+    return _interned("constant", (), float(number))
 
 
 def as_value(x: Scalar) -> Value:
     if isinstance(x, Value):
         return x
-    if not isinstance(x, Real):
+    if not isinstance(x, (float, int, Real)):  # the first two are ten times quicker to test
         raise TypeError(f"a formula takes symbolic values and real numbers, got {type(x).__name__}")
     return constant(x)
 
@@ -239,34 +262,38 @@ def horner(x: Value, coefficients: Sequence[Scalar]) -> Value:
     return total
 
 
-def walk(roots: Iterable[Node], children: Callable[[Node], Sequence[Node]]) -> list[Node]:
-    """Every node under `roots`, once, each after its children. Graphs outgrow Python's stack."""
+def walk(
+    roots: Iterable[Node], children: Callable[[Node], Sequence[Node]], known: Container[Node] = ()
+) -> list[Node]:
+    """Every node under `roots`, once, each after its children, with no look under `known` ones.
+
+    It does not recurse, since graphs outgrow Python's stack.
+    """
     order: list[Node] = []
     seen: set[Node] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        item, finished = stack.pop()
-        if finished:
-            order.append(item)
-        elif item not in seen:
-            seen.add(item)
-            stack.append((item, True))
-            stack.extend((child, False) for child in reversed(children(item)))
-    return order
+    path: list[Node] = []
+    pending = [iter(roots)]
+    while True:
+        for item in pending[-1]:
+            if item not in seen and item not in known:
+                seen.add(item)
+                path.append(item)
+                pending.append(iter(children(item)))
+                break
+        else:
+            if not path:
+                return order
+            pending.pop()
+            order.append(path.pop())
 
 
 def in_order(roots: Iterable[Value]) -> list[Value]:
-    return walk(roots, lambda value: value.args)
+    return walk(roots, attrgetter("args"))
 
 
 def usual_order(roots: Iterable[Value], known: Container[Value] = ()) -> list[Value]:
     """`in_order`, less the `known` values and whatever only the rare side of a branch needs."""
-
-    def children(value: Value) -> list[Value]:
-        args = value.args[::2] if value.op == "branch" else value.args
-        return [arg for arg in args if arg not in known]
-
-    return walk([root for root in roots if root not in known], children)
+    return walk(roots, lambda v: v.args[::2] if v.op == "branch" else v.args, known)
 
 
 def most_live(order: Sequence[Value]) -> int:

@@ -17,7 +17,7 @@ from sigmatower.kernels.cpu import threads
 from sigmatower.kernels.cpu.elementwise import Launch
 from sigmatower.kernels.cpu.vectors import STORAGE
 from sigmatower.kernels.layout import Operand, Shape
-from sigmatower.program.recipes import build
+from sigmatower.program.programs import program_for
 
 threads.share_openmp(torch._C.__file__)
 
@@ -73,7 +73,8 @@ def _plan(
     key: str, *described: tuple[torch.Size, torch.dtype, Shape, bool]
 ) -> Callable[[Sequence[Tensor]], list[Tensor]]:
     """All that follows from shapes, dtypes and strides. On small tensors the rest is the cost."""
-    program, (shapes, dtypes, strides, negated) = build(key), zip(*described, strict=True)
+    program = program_for(key, described)
+    shapes, dtypes, strides, negated = zip(*described, strict=True)
     # The gradient of a sum is one number, expanded to the shape of the first operand.
     if described[-1] == (shapes[0], dtypes[0], (0,) * len(shapes[0]), False):
         last = len(described) - 1
@@ -138,7 +139,7 @@ def on_cpu(key: str, operands: Sequence[Tensor]) -> list[Tensor]:
 
 def as_aten(key: str, operands: Sequence[Tensor]) -> list[Tensor]:
     """The portable path, and the decomposition of `sigmatower::run` for exported graphs."""
-    program, first = build(key), operands[0]
+    program, first = program_for(key, operands), operands[0]
     double = first.dtype == torch.float64 or program.needs_double
     dtype = torch.float64 if double else torch.float32
 
@@ -169,7 +170,7 @@ def as_aten(key: str, operands: Sequence[Tensor]) -> list[Tensor]:
 
 
 def shapes_only(key: str, operands: Sequence[Tensor]) -> list[Tensor]:
-    program = build(key)
+    program = program_for(key, operands)
     own = (x.shape[bool(size) :] for x, size in zip(operands, program.sizes, strict=True))
     shape = torch.broadcast_shapes(*own)
     return [

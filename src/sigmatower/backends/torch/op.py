@@ -24,7 +24,7 @@ from torch.autograd.function import _SingleLevelFunction
 from torch.compiler import is_compiling
 
 from sigmatower.backends.torch import cuda, launch
-from sigmatower.program.recipes import build
+from sigmatower.program.programs import program_for
 
 _library = torch.library.Library("sigmatower", "DEF")
 _library.define("run(str program, Tensor[] operands) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag)
@@ -146,7 +146,7 @@ def _batched(
     info: Any, dims: tuple[None, Sequence[int | None]], key: str, operands: Sequence[Tensor]
 ) -> tuple[list[Tensor], list[int]]:
     """The batch becomes the first axis that broadcasts. A sum is taken for each sample apart."""
-    program = build(key)
+    program = program_for(key, operands)
     stacked = [int(size > 0) for size in program.sizes]
     summed = {result.like for result in program.results}
     moved = [

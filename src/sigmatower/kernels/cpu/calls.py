@@ -37,7 +37,7 @@ class Word(NamedTuple):
         return self._replace(offset=self.offset + offset)
 
 
-@functools.cache
+@functools.lru_cache(256)
 def kernel(generate: Callable[..., Function], *options: Any) -> Kernel:
     return Kernel(generate(*options))
 
@@ -52,7 +52,9 @@ class Calls:
     def add(
         self, generate: Callable[..., Function], options: Sequence[Any], *words: int | Word
     ) -> None:
-        self.calls.append((kernel(generate, HOST, self.double, *options), words))
+        called = kernel(generate, HOST, self.double, *options)
+        scratch = [Word(Scratch(called.scratch))] if called.scratch else []
+        self.calls.append((called, [*words, *scratch]))
 
     def new_sum(self, size: int) -> Word:
         self.sums += size

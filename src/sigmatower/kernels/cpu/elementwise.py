@@ -14,13 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sigmatower.kernels.cpu import threads
-from sigmatower.kernels.cpu.ir import Function, Integer
+from sigmatower.kernels.cpu.evaluation import Evaluation
+from sigmatower.kernels.cpu.ir import Function, Integer, Variable
 from sigmatower.kernels.cpu.machine import HOST, Kernel, Target
-from sigmatower.kernels.cpu.memory import address_of
+from sigmatower.kernels.cpu.memory import address_of, allocate
 from sigmatower.kernels.cpu.vectors import STORAGE, Vectors
 from sigmatower.kernels.layout import Kind, Operand, Shape, lay_out, with_results
 from sigmatower.program.programs import Program
-from sigmatower.program.values import in_order
 
 # Vector instructions that are worth a second thread: about 10 µs of them.
 _SMALLEST_SHARED_WORK = 60_000
@@ -38,12 +38,13 @@ def generate(
     """The kernel, and roughly its instructions per vector.
 
     Its arguments are total, columns, period, elements per part, and one pointer per operand and
-    result. `kinds` and `dtypes` describe the operands. In the stacks listed as `interleaved`, the
-    components of an element lie side by side.
+    result, and one to any working memory, of which each part has its own. `kinds` and `dtypes`
+    describe the operands. In the stacks listed as `interleaved`, the components of an element lie
+    side by side.
     """
     f = Function()
     v = Vectors(f, target, dtypes[0] == "float64" or program.needs_double)
-    lowered = v.lower(program.values)
+    evaluation = Evaluation(v, program)
     total, columns, period, chunk = (f.word(i) for i in range(4))
     lengths: dict[Kind, Integer] = {"full": total, "scalar": 1, "row": columns, "column": period}
 
@@ -53,6 +54,11 @@ def generate(
         if kinds[index] != "full":
             mine = f.mul(f.mul("%part", len(result.values)), lengths[kinds[index]])
             pointers[index] = f.offset(pointers[index], mine, "double")
+    scratch = (
+        f.offset(f.word(4 + len(kinds), "ptr"), f.mul("%part", f.scratch), "i8")
+        if f.scratch
+        else ""
+    )
 
     start = f.mul("%part", chunk)
     stop = f.minimum(total, f.add(start, chunk))
@@ -64,7 +70,7 @@ def generate(
         count = f.minimum(f.sub(columns, column), f.sub(stop, here))
         origins: dict[Kind, Integer] = {"full": here, "scalar": 0, "row": column, "column": row}
 
-        def address(index: int, component: int, along: Integer = 0) -> str:
+        def address(index: int, component: Integer, along: Integer = 0) -> str:
             kind, element = kinds[index], STORAGE[dtypes[index]]
             if index in interleaved:
                 origin = f.mul(f.add(origins[kind], along), program.sizes[index])
@@ -75,10 +81,15 @@ def generate(
         def fixed(index: int) -> bool:
             return kinds[index] in ("scalar", "column")
 
-        used = [value.data for value in in_order(lowered) if value.op == "operand"]
-        held = {key: v.broadcast(address(*key), dtypes[key[0]]) for key in used if fixed(key[0])}
-        wide = v.of("double")
-        sums = {key: f.variable(wide, "zeroinitializer") for key in outputs if fixed(key[0])}
+        # Unrolled code keeps in registers what stays the same along a row.
+        arrays, wide = [*evaluation.operands, *outputs], v.of("double")
+        held: dict[tuple[int, Integer], str] = {}
+        sums: dict[tuple[int, Integer], Variable] = {}
+        for index, component in arrays if evaluation.unrolled else ():
+            if fixed(index) and index < len(program.sizes):
+                held[index, component] = v.broadcast(address(index, component), dtypes[index])
+            elif fixed(index):
+                sums[index, component] = f.variable(wide, "zeroinitializer")
 
         def step(along: str, copies: int, mask: str = "") -> None:
             offsets = [f.add(along, copy * v.lanes) for copy in range(copies)]
@@ -86,29 +97,34 @@ def generate(
             def prefetch(index: int, pointer: str, copy: int, to_write: bool) -> None:
                 """It never faults, and gains a tenth on up to three large arrays."""
                 line = not mask and copy * target.vector_bytes % 64 == 0
-                if line and kinds[index] == "full" and len(used) + len(outputs) <= 3:
+                if line and kinds[index] == "full" and len(arrays) <= 3:
                     ahead = "ptr", f.offset(pointer, 2048, "i8")
                     hints = (("i32", hint) for hint in (int(to_write), 3, 1))
                     f.intrinsic("void", "prefetch.p0", ahead, *hints)
 
-            def read(index: int, component: int, copy: int) -> str:
-                if fixed(index):
+            def read(index: int, component: Integer, copy: int) -> str:
+                if (index, component) in held:
                     return held[index, component]
+                if fixed(index):
+                    return v.broadcast(address(index, component), dtypes[index])
                 pointer = address(index, component, offsets[copy])
                 step = program.sizes[index] if index in interleaved else 1
                 prefetch(index, pointer, copy, False)
                 stored = v.load(pointer, dtypes[index], mask, step)
                 return v.convert(stored, dtypes[index], v.dtype)
 
-            def write(position: int, copy: int, vector: str) -> None:
-                index, _ = key = outputs[position]
+            def write(result: int, component: Integer, copy: int, vector: str) -> None:
+                index, _ = key = len(program.sizes) + result, component
                 vector = v.convert(vector, v.dtype, dtypes[index])
                 if fixed(index):
                     if mask:
                         vector = f(
                             f"select {v.mask} {mask}, {wide} {vector}, {wide} zeroinitializer"
                         )
-                    sums[key].set(f(f"fadd {wide} {sums[key].get()}, {vector}"))
+                    if key in sums:
+                        sums[key].set(f(f"fadd {wide} {sums[key].get()}, {vector}"))
+                    else:
+                        v.add_lanes(vector, address(*key), "double")
                     return
                 pointer = address(*key, offsets[copy])
                 if kinds[index] == "row":
@@ -116,11 +132,12 @@ def generate(
                 prefetch(index, pointer, copy, True)
                 v.store(vector, pointer, dtypes[index], mask)
 
-            v.evaluate(lowered, copies, read, write)
+            evaluation.write(copies, read, write, scratch)
 
-        cost, whole = len(in_order(lowered)) + 8 * (len(used) + len(outputs)), "0"
-        if cost < 3000:  # in a larger program masks cost nothing, and a second body costs seconds
-            copies = v.copies(lowered)
+        cost, whole = evaluation.length + 8 * len(arrays), "0"
+        # In long unrolled code masks cost nothing, and a second body would double the compiling.
+        if cost < 3000 or not evaluation.unrolled:
+            copies = evaluation.copies
             whole = f.sub(count, f(f"urem i64 {count}, {copies * v.lanes}"))
             with f.loop(0, whole, copies * v.lanes) as along:
                 step(along, copies)
@@ -134,7 +151,7 @@ def generate(
     return f, cost // v.lanes + 1
 
 
-@functools.cache
+@functools.lru_cache(256)
 def _compile(
     program: Program, kinds: tuple[Kind, ...], dtypes: tuple[str, ...], interleaved: frozenset[int]
 ) -> tuple[Kernel, int]:
@@ -162,7 +179,8 @@ class Launch:
         )
         self._kernel, cost = _compile(program, kinds, tuple(dtypes), self.interleaved)
         self._sizes = layout.total, layout.columns, layout.period
-        self._pack = struct.Struct(f"{4 + len(kinds) + len(layout.results)}Q").pack
+        words = 4 + len(kinds) + len(layout.results) + bool(self._kernel.scratch)
+        self._pack = struct.Struct(f"{words}Q").pack
         self._most_threads = max(1, 2 * layout.total * cost // _SMALLEST_SHARED_WORK)
         self._sums = [
             (position, placed, len(result.values))
@@ -172,6 +190,7 @@ class Launch:
             if placed.kind != "full"
         ]
         self._summed = [placed for _, placed, _ in self._sums]
+        self._simple = self._most_threads == 1 and not (self._sums or self._kernel.scratch)
 
     def __call__(self, *addresses: int) -> Sequence[NDArray[Any]]:
         """Fill the full results, and return those that are sums.
@@ -180,7 +199,7 @@ class Launch:
         for each full result.
         """
         total = self._sizes[0]
-        if self._most_threads == 1 and not self._sums:
+        if self._simple:
             self._kernel.call(self._pack(*self._sizes, total, *addresses), 0)
             return ()
         workers = 1 if self._most_threads == 1 else min(threads.count(), self._most_threads)
@@ -190,6 +209,9 @@ class Launch:
         for position, placed, components in self._sums:
             partial_sums.append(np.zeros((parts, components * placed.length)))
             pointers.insert(position, address_of(partial_sums[-1]))
+        if self._kernel.scratch:
+            scratch = allocate(parts * self._kernel.scratch)
+            pointers.append(address_of(scratch))
         threads.run(self._kernel, self._pack(*self._sizes, chunk, *pointers), parts, workers)
         return list(map(_fold, partial_sums, self._summed))
 

@@ -4,11 +4,13 @@ Text, because llvmlite's own builder takes longer to print a large kernel than L
 """
 
 import itertools
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 Integer: TypeAlias = str | int
+Case = TypeVar("Case")
 
 
 class Function:
@@ -19,6 +21,10 @@ class Function:
         self._body: list[str] = []
         self._declarations: set[str] = set()
         self._names = itertools.count()
+        #: What its code reads by address, and so must hold.
+        self.tables: list[array[int]] = []
+        #: The bytes of working memory that its last argument must point to, if any.
+        self.scratch = 0
 
     def __call__(self, instruction: str) -> str:
         """Append an instruction, and return the register that holds its result."""
@@ -49,6 +55,11 @@ class Function:
     def word(self, index: Integer, kind: str = "i64", base: str = "%arguments") -> str:
         """Load the word at `index`, as an integer or as a `ptr`."""
         return self(f"load {kind}, ptr {self.offset(base, index, 'i64')}, align 1")
+
+    def table(self, numbers: "array[int]") -> str:
+        """A pointer to constants that are too many to write out."""
+        self.tables.append(numbers)
+        return self(f"inttoptr i64 {numbers.buffer_info()[0]} to ptr")
 
     def offset(self, pointer: str, index: Integer, element: str) -> str:
         return self(f"getelementptr {element}, ptr {pointer}, i64 {index}")
@@ -85,6 +96,17 @@ class Function:
         self.do(f"br i1 {condition}, label %{inside}, label %{after}{weights}\n{inside}:")
         yield
         self.do(f"br label %{after}\n{after}:")
+
+    def cases(self, index: str, cases: Sequence[Case]) -> Iterator[Case]:
+        """A loop that writes the code for each case. Only case `index` runs."""
+        labels, after = [self._label() for _ in cases], self._label()
+        targets = " ".join(f"i64 {i}, label %{label}" for i, label in enumerate(labels))
+        self.do(f"switch i64 {index}, label %{after} [{targets}]")
+        for label, case in zip(labels, cases, strict=True):
+            self.do(f"{label}:")
+            yield case
+            self.do(f"br label %{after}")
+        self.do(f"{after}:")
 
     @contextmanager
     def below(self, counter: "Variable", stop: Integer) -> Iterator[str]:

@@ -9,6 +9,7 @@ Every kernel takes the number of real rows in the tile as its second argument. S
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, TypeAlias
 
+from sigmatower.kernels.cpu.evaluation import Evaluation
 from sigmatower.kernels.cpu.ir import Function, Integer
 from sigmatower.kernels.cpu.machine import Target
 from sigmatower.kernels.cpu.vectors import STORAGE, Vectors
@@ -177,25 +178,25 @@ def apply(
     """
     f = Function()
     v = Vectors(f, target, double)
-    lowered = v.lower(program.values)
-    copies = max(n for n in range(1, v.copies(lowered) + 1) if groups % n == 0)
+    evaluation = Evaluation(v, program, groups)
+    copies = evaluation.copies
     sizes = [size or 1 for size in program.sizes] + [len(r.values) for r in program.results]
-    outputs = [(i, k) for i in range(len(shared), len(sizes)) for k in range(sizes[i])]
     width = f.word(0)
     arrays = [(f.word(1 + 2 * i, "ptr"), f.word(2 + 2 * i)) for i in range(len(sizes))]
+    scratch = f.word(1 + 2 * len(sizes), "ptr") if f.scratch else ""
     with f.loop(0, width) as feature, f.loop(0, groups, copies) as group:
         lines = [_at(f, pointer, (feature, stride)) for pointer, stride in arrays]
         starts = [
             _at(f, line, (group, size * target.vector_bytes))
             for line, size in zip(lines, sizes, strict=True)
         ]
-        held: dict[tuple[int, int], str] = {}
+        held: dict[tuple[int, Integer], str] = {}
         partial: dict[int, str] = {}
 
-        def vector_at(index: int, component: int, copy: int) -> str:
-            return f.offset(starts[index], copy * sizes[index] + component, v.type)
+        def vector_at(index: int, component: Integer, copy: int) -> str:
+            return f.offset(starts[index], f.add(copy * sizes[index], component), v.type)
 
-        def read(index: int, component: int, copy: int) -> str:
+        def read(index: int, component: Integer, copy: int) -> str:
             if not shared[index]:
                 return v.load(vector_at(index, component, copy))
             if copy == 0:
@@ -204,17 +205,17 @@ def apply(
                 held[index, component] = v.broadcast(pointer, shared[index])
             return held[index, component]
 
-        def write(position: int, copy: int, vector: str) -> None:
-            index, component = outputs[position]
-            mode, pointer = writes[index - len(shared)], vector_at(index, component, copy)
+        def write(result: int, component: Integer, copy: int, vector: str) -> None:
+            index = len(shared) + result
+            mode, pointer = writes[result], vector_at(index, component, copy)
             if mode == "sum":
-                partial[position] = v.apply("add", partial[position], vector) if copy else vector
+                partial[result] = v.apply("add", partial[result], vector) if copy else vector
                 if copy < copies - 1:
                     return
-                vector, pointer = partial[position], f.offset(lines[index], component, v.type)
+                vector, pointer = partial[result], f.offset(lines[index], component, v.type)
             v.store(vector if mode == "store" else v.apply("add", v.load(pointer), vector), pointer)
 
-        v.evaluate(lowered, copies, read, write)
+        evaluation.write(copies, read, write, scratch)
     return f
 
 

@@ -2,20 +2,18 @@
 
 import ctypes
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from sigmatower.kernels.cpu.ir import Function, Integer
 from sigmatower.kernels.cpu.machine import Target
-from sigmatower.program.formula import lower
-from sigmatower.program.values import Value, in_order, most_live, usual_order
 
-#: How each dtype lies in memory. bfloat16 is converted with integer instructions, because LLVM
-#: would call a library that most hosts lack.
-STORAGE = {"float64": "double", "float32": "float", "float16": "half", "bfloat16": "i16"}
-_SUFFIX = {"double": "f64", "float": "f32", "half": "f16", "i16": "i16"}
+#: How each dtype lies in memory. A conversion that the processor lacks is written with integer
+#: instructions, because LLVM would call a library that most hosts lack too.
+STORAGE = {"float64": "double", "float32": "float", "float16": "i16", "bfloat16": "i16"}
+_SUFFIX = {"double": "f64", "float": "f32", "i16": "i16"}
 _BINARY = {"add": "fadd", "mul": "fmul", "div": "fdiv"}
 _BINARY |= {"less": "fcmp olt", "less_equal": "fcmp ole", "equal": "fcmp oeq"}
-_INTRINSICS = {"abs": "fabs", "round": "roundeven"}
+_INTRINSICS = {"abs": "fabs", "round": "nearbyint"}
 _INTRINSICS |= {name: name for name in ("fma", "sqrt", "copysign", "sin", "cos")}
 
 
@@ -32,15 +30,6 @@ class Vectors:
     def of(self, element: str) -> str:
         return f"<{self.lanes} x {element}>"
 
-    def lower(self, values: Sequence[Value]) -> list[Value]:
-        return lower(values, self.double, ("scale",) if self.target.vector_bytes == 64 else ())
-
-    def copies(self, lowered: Sequence[Value]) -> int:
-        """How many vectors to interleave: enough to hide latency, with few spilled to memory."""
-        order = [value for value in in_order(lowered) if value.op != "constant"]
-        most = most_live(order)
-        return max(1, min(8, 3 * self.target.registers // (2 * most), 600 // max(len(order), 1)))
-
     def constant(self, number: float) -> str:
         rounded = number if self.double else ctypes.c_float(number).value
         return f"splat ({self.element} 0x{struct.pack('>d', rounded).hex()})"
@@ -56,25 +45,87 @@ class Vectors:
         narrow = f(f"trunc i64 {f.minimum(count, self.lanes)} to i32")
         return f(f"icmp slt {kind} {self._ramp(1)}, {self.splat(narrow, 'i32')}")
 
+    def any(self, masks: Sequence[str]) -> str:
+        """Whether any lane of these masks is set."""
+        some = masks[0]
+        for mask in masks[1:]:
+            some = self.apply("or", some, mask)
+        return self.function.intrinsic("i1", f"vector.reduce.or.v{self.lanes}i1", (self.mask, some))
+
     def convert(self, vector: str, source: str, dtype: str) -> str:
-        f, words, single = self.function, self.of("i32"), self.of("float")
         if source == dtype:
             return vector
         if "float32" not in (source, dtype):
             return self.convert(self.convert(vector, source, "float32"), "float32", dtype)
         if source == "bfloat16":
-            bits = f(f"zext {self.of('i16')} {vector} to {words}")
-            return f(f"bitcast {words} {f(f'shl {words} {bits}, splat (i32 16)')} to {single}")
-        if dtype == "bfloat16":  # round to nearest even, with NaN kept from carrying into the sign
-            bits = f(f"bitcast {single} {vector} to {words}")
-            odd = f(f"and {words} {f(f'lshr {words} {bits}, splat (i32 16)')}, splat (i32 1)")
-            bits = f(f"add {words} {f(f'add {words} {bits}, {odd}')}, splat (i32 32767)")
-            nan = f(f"fcmp uno {single} {vector}, {vector}")
-            bits = f(f"select {self.mask} {nan}, {words} splat (i32 2143289344), {words} {bits}")
-            bits = f(f"lshr {words} {bits}, splat (i32 16)")
-            return f(f"trunc {words} {bits} to {self.of('i16')}")
-        cast = "fpext" if source < dtype else "fptrunc"
-        return f(f"{cast} {self.of(STORAGE[source])} {vector} to {self.of(STORAGE[dtype])}")
+            bits = self._bits("shl", self._cast("zext", vector, "i16", "i32"), 16)
+            return self._cast("bitcast", bits, "i32", "float")
+        if dtype == "bfloat16":  # a NaN is kept from carrying into the sign
+            bits = self._rounded(self._cast("bitcast", vector, "float", "i32"), 16)
+            nan = self.function(f"fcmp uno {self.of('float')} {vector}, {vector}")
+            return self._cast("trunc", self._pick(nan, 0x7FC0, bits), "i32", "i16")
+        if source == "float16":
+            return self._from_float16(vector)
+        if dtype == "float16":
+            return self._to_float16(vector)
+        return self._cast(
+            "fpext" if source < dtype else "fptrunc", vector, STORAGE[source], STORAGE[dtype]
+        )
+
+    def _cast(self, how: str, vector: str, source: str, element: str) -> str:
+        return self.function(f"{how} {self.of(source)} {vector} to {self.of(element)}")
+
+    def _bits(self, op: str, a: str, b: Integer) -> str:
+        """An instruction on 32-bit integers."""
+        second = b if isinstance(b, str) else f"splat (i32 {b})"
+        return self.function(f"{op} {self.of('i32')} {a}, {second}")
+
+    def _pick(self, mask: str, yes: Integer, no: str) -> str:
+        kind, first = self.of("i32"), yes if isinstance(yes, str) else f"splat (i32 {yes})"
+        return self.function(f"select {self.mask} {mask}, {kind} {first}, {kind} {no}")
+
+    def _shifted(self, bits: str, number: float) -> str:
+        """The bits of `number` plus the float32 that has these bits."""
+        value = self._cast("bitcast", bits, "i32", "float")
+        total = self.function(f"fadd {self.of('float')} {value}, splat (float {number!r})")
+        return self._cast("bitcast", total, "float", "i32")
+
+    def _from_float16(self, vector: str) -> str:
+        if self.target.float16:
+            return self._cast(
+                "fpext", self._cast("bitcast", vector, "i16", "half"), "half", "float"
+            )
+        op, bits = self._bits, self._cast("zext", vector, "i16", "i32")
+        size = op("shl", op("and", bits, 0x7FFF), 13)
+        # The exponent's bias grows by 112. A subnormal is what it adds to the smallest normal.
+        tiny = self._shifted(op("add", size, 113 << 23), -(2.0**-14))
+        wide = self._pick(op("icmp slt", size, 1 << 23), tiny, op("add", size, 112 << 23))
+        wide = self._pick(op("icmp sge", size, 31 << 23), op("or", size, 255 << 23), wide)
+        sign = op("shl", op("and", bits, 0x8000), 16)
+        return self._cast("bitcast", op("or", wide, sign), "i32", "float")
+
+    def _to_float16(self, vector: str) -> str:
+        if self.target.float16:
+            return self._cast(
+                "bitcast", self._cast("fptrunc", vector, "float", "half"), "half", "i16"
+            )
+        op, bits = self._bits, self._cast("bitcast", vector, "float", "i32")
+        size = op("and", bits, 0x7FFFFFFF)
+        # The last place of 1/2 is the smallest subnormal, so adding 1/2 rounds to one.
+        tiny = op("sub", self._shifted(size, 0.5), 126 << 23)
+        narrow = self._pick(
+            op("icmp slt", size, 113 << 23), tiny, self._rounded(op("sub", size, 112 << 23), 13)
+        )
+        narrow = self._pick(op("icmp sge", size, 143 << 23), 0x7C00, narrow)
+        narrow = self._pick(op("icmp sgt", size, 255 << 23), 0x7E00, narrow)
+        sign = op("and", op("lshr", bits, 16), 0x8000)
+        return self._cast("trunc", op("or", narrow, sign), "i32", "i16")
+
+    def _rounded(self, bits: str, dropped: int) -> str:
+        """Without the lowest bits, rounded to the nearest and ties to even."""
+        op = self._bits
+        odd = op("and", op("lshr", bits, dropped), 1)
+        return op("lshr", op("add", op("add", bits, odd), 2 ** (dropped - 1) - 1), dropped)
 
     def load(self, pointer: str, dtype: str = "", mask: str = "", step: int = 1) -> str:
         """Every `step`-th stored number. Lanes outside `mask` are zero, their memory untouched."""
@@ -126,6 +177,8 @@ class Vectors:
         words, shift = self.of(f"i{bits}"), f"splat (i{bits} {fraction})"
         if op in _BINARY:
             return f(f"{_BINARY[op]} {kind} {args[0]}, {args[1]}")
+        if op == "fma" and not self.target.fma:  # the C library's is a thousand times slower
+            return self.apply("add", self.apply("mul", args[0], args[1]), args[2])
         if op in _INTRINSICS:
             name = f"{_INTRINSICS[op]}.v{self.lanes}f{bits}"
             return f.intrinsic(kind, name, *((kind, arg) for arg in args))
@@ -152,49 +205,3 @@ class Vectors:
                 moved = f(f"bitcast {words} {moved} to {kind}")
                 return self.apply("add", moved, self.constant(-(2.0**fraction + bias)))
         raise NotImplementedError(f"the CPU kernels have no operation {op!r}")
-
-    def evaluate(
-        self,
-        lowered: Sequence[Value],
-        copies: int,
-        read: Callable[[int, int, int], str],
-        write: Callable[[int, int, str], None],
-    ) -> None:
-        """Compute interleaved copies of the values, handing each over as soon as it is ready.
-
-        `read(operand, component, copy)` gives a vector; `write(position, copy, vector)` takes one.
-        """
-        found: dict[Value, list[str]] = {}
-        for position, value in enumerate(lowered):
-            for copy, vector in enumerate(self._compute(value, found, copies, read)):
-                write(position, copy, vector)
-
-    def _compute(
-        self,
-        root: Value,
-        found: dict[Value, list[str]],
-        copies: int,
-        read: Callable[[int, int, int], str],
-    ) -> list[str]:
-        f = self.function
-        for value in usual_order([root], found):
-            if value.op == "constant":
-                found[value] = [self.constant(value.data)] * copies
-            elif value.op == "operand":
-                found[value] = [read(value.data[0], value.data[1], c) for c in range(copies)]
-            elif value.op == "branch":
-                masks, usual = found[value.args[0]], found[value.args[2]]
-                chosen = [f.variable(self.type, vector) for vector in usual]
-                some = masks[0]
-                for mask in masks[1:]:
-                    some = self.apply("or", some, mask)
-                some = f.intrinsic("i1", f"vector.reduce.or.v{self.lanes}i1", (self.mask, some))
-                with f.when(some, rarely=True):
-                    rare = self._compute(value.args[1], dict(found), copies, read)
-                    for variable, *args in zip(chosen, masks, rare, usual, strict=True):
-                        variable.set(self.apply("select", *args))
-                found[value] = [variable.get() for variable in chosen]
-            else:
-                columns = zip(*(found[arg] for arg in value.args), strict=True)
-                found[value] = [self.apply(value.op, *args) for args in columns]
-        return found[root]

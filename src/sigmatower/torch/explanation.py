@@ -6,6 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from sigmatower.jets.explanation import Explanation, explained
+from sigmatower.jets.planning import Plan
+from sigmatower.torch.jet.call import Call
 from sigmatower.torch.jet.running import Inputs, Network
 from sigmatower.torch.networks import applied
 
@@ -20,8 +22,15 @@ def explain(
 ) -> Explanation:
     """Run `derivatives` once, and tell which channels it carried and what it fused."""
     inputs = Inputs(x, point_axes, almost_everywhere)
-    inputs.log = []
+    seen: list[tuple[Call, Plan]] = []
+
+    def accept(call: Call, plan: Plan) -> None:
+        call.log = []
+        seen.append((call, plan))
+
+    inputs.accept = accept
     applied(net, inputs, operators)
-    *_, call = inputs.log
-    ran = [entry for entry in inputs.log if isinstance(entry, tuple)]
-    return explained(inputs.log[0], ran, call.function_names)
+    if not seen:
+        raise TypeError("explain cannot be nested in another call; explain the outer one")
+    call, plan = seen[0]
+    return explained(plan, call.log or [], call.function_names)

@@ -5,7 +5,6 @@ import math
 import torch
 
 from sigmatower import partials
-from sigmatower.jets.planning import Plan
 from sigmatower.kernels.chain import Linear
 from sigmatower.torch.jet.running import Inputs
 from sigmatower.torch.networks import applied
@@ -35,9 +34,10 @@ def check_on(shape, function, reference=None, weights=(), **options):
 
 def plan_of(net, x, operators):
     inputs = Inputs(x, None, False)
-    inputs.log = []
+    plans = []
+    inputs.accept = lambda call, plan: plans.append(plan)
     applied(net, inputs, operators)
-    return next(entry for entry in inputs.log if isinstance(entry, Plan))
+    return plans[0]
 
 
 def layers_of(plan):

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -16,6 +16,7 @@ from sigmatower.jets.planning import Plan
 from sigmatower.jets.recording import Recording
 from sigmatower.kernels.chain import Chain
 from sigmatower.torch.jet.points import Placed, Points, by_rows, from_rows, per_point
+from sigmatower.torch.jet.snapshots import Snapshot
 
 _PLAIN = Tensor, torch.nn.Parameter
 # A CUDA graph holds bare addresses, so the constants that it reads must outlive their cache.
@@ -59,11 +60,13 @@ class Call(Recording[Tensor]):
         self.replaced: list[tuple[weakref.ref[Tensor], Tensor]] = []
         #: The DistributedDataParallel module that the call is made from, if any.
         self.wrapper = running_ddp_module()
-        #: If it is a list, it receives the plan, and each chain with why it is not fused.
-        self.log: list[Plan | tuple[Chain, str]] | None = None
+        #: If it is a list, it receives each chain that runs, with why it is not fused.
+        self.log: list[tuple[Chain, str]] | None = None
         self._watched = [x for x in xs if x.requires_grad]
         self._cleared: set[Any] = set()
-        self._copies: dict[tuple[Any, ...], tuple[Tensor, Tensor, Node]] = {}
+        self._snapshots: list[tuple[Snapshot, Points | None, int]] = []
+        #: By the identity of a tensor's base, which the tensor keeps from being reused.
+        self._used: dict[tuple[int, torch.dtype, Points | None], tuple[Snapshot, Node, Tensor]] = {}
 
     def run_chain(self, chain: Chain, arrays: Sequence[Tensor], rows: int) -> Sequence[Tensor]:
         if self.log is not None:
@@ -101,29 +104,32 @@ class Call(Recording[Tensor]):
         return Placed(self._copy(x, dtype or x.dtype, points), points)
 
     def _copy(self, x: Tensor, dtype: torch.dtype, points: Points | None) -> Node:
-        """The work runs later, and no change to x until then may reach it, even through `.data`.
-
-        A tensor that is used again unchanged is the same node, so a network that is called twice
-        on the same points runs once.
-        """
+        """A tensor that is used again unchanged is the same node, so a network that is called
+        twice on the same points runs once."""
         if type(x) not in _PLAIN and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__:
             x = x.as_subclass(Tensor)
-        base = x if x._base is None else x._base
-        key = id(base), dtype, points
-        if (before := self._copies.get(key)) and _is_unchanged(x, *before[:2]):
-            return before[2]
+        key = id(x if x._base is None else x._base), dtype, points
+        if (before := self._used.get(key)) and before[0].matches(x):
+            return before[1]
         name = working(dtype)
-        copy = x.to(self.device, getattr(torch, name), copy=True)
+        snapshot = Snapshot(x, getattr(torch, name), self.device)
         if points is None:
-            node = self.given(copy, tuple(x.shape), name)
+            node = self.given(snapshot.tensor, x.shape, name)
         else:
-            node = self.given(by_rows(copy, points), per_point(x.shape, points), name, points.rows)
-        self._copies[key] = x, copy, node
+            node = self.given(snapshot.tensor, per_point(x.shape, points), name, points.rows)
+        self._snapshots.append((snapshot, points, node.data))
+        self._used[key] = snapshot, node, x
         return node
+
+    def run(self, plan: Plan) -> list[Tensor]:
+        for snapshot, points, place in self._snapshots:
+            tensor = snapshot.then()
+            self.arrays[place] = tensor if points is None else by_rows(tensor, points)
+        return super().run(plan)
 
     def forget(self, x: Tensor) -> None:
         """Hold no reference to a tensor that has been used."""
-        self._copies = {key: kept for key, kept in self._copies.items() if key[0] != id(x)}
+        self._used = {key: kept for key, kept in self._used.items() if key[0] != id(x)}
 
     def restore(self) -> bool:
         """Put the values back into the replaced tensors that are still around. Are there any?"""
@@ -160,20 +166,19 @@ class Call(Recording[Tensor]):
             array = self.read(placed.node).detach()
         return from_rows(array, placed.shape, placed.points).to(dtype)
 
-    def results(self, wanted: Sequence[tuple[Placed, torch.dtype]]) -> list[Tensor]:
+    def results(
+        self,
+        wanted: Sequence[tuple[Placed, torch.dtype]],
+        accept: Callable[["Call", Plan], object] | None,
+    ) -> list[Tensor]:
         plan = self.plan(tuple([placed.node for placed, _ in wanted]))
-        if self.log is not None:
-            self.log.append(plan)
-        found, seen = [], set()
-        for array, (placed, dtype) in zip(self.run(plan), wanted, strict=True):
+        if accept:
+            accept(self, plan)
+        arrays, found = self.run(plan), []
+        seen = set(map(id, self.arrays))
+        for array, (placed, dtype) in zip(arrays, wanted, strict=True):
             result = from_rows(array, placed.shape, placed.points)
             copy = id(array) in seen
             found.append(result.to(dtype, copy=copy) if copy or result.dtype != dtype else result)
             seen.add(id(array))
         return found
-
-
-def _is_unchanged(x: Tensor, original: Tensor, copy: Tensor) -> bool:
-    """Only the values can tell, and only on the CPU can they be read at no cost."""
-    views = [(t.shape, t.stride(), t.storage_offset(), t.requires_grad) for t in (x, original)]
-    return views[0] == views[1] and is_plain([x, copy]) and torch.equal(x.to(copy.dtype), copy)

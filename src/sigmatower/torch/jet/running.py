@@ -13,6 +13,7 @@ from torch import Tensor
 from sigmatower.algebra.channels import channels
 from sigmatower.algebra.operators import Terms
 from sigmatower.jets import graph, nesting, requests
+from sigmatower.jets.planning import Plan
 from sigmatower.torch.jet import guards
 from sigmatower.torch.jet.call import Call, without_autocast
 from sigmatower.torch.jet.points import Placed, leading, mixing
@@ -52,7 +53,8 @@ class Inputs:
             )
         #: The number of this call's first variable. A nested call's follow those of the outer one.
         self.first = 0
-        self.log: list[Any] | None = None
+        #: It sees the call and its plan before that runs, and may raise to refuse it.
+        self.accept: Callable[[Call, Plan], object] | None = None
 
     def shaped(self, slopes: Tensor) -> Any:
         """One number for each variable at each point, as x has them."""
@@ -105,7 +107,7 @@ def run(
     # With no points there is nothing to mix, and the arrays may as well be one point's.
     counts = inputs.counts if math.prod(inputs.counts) else ()
     call = Call(xs, counts, inputs.strict)
-    call.order, call.log = order, inputs.log
+    call.order = order
     with _recording(call):
         starts = [call.placed(x, leading(counts, x.ndim)) for x in xs]
         found = results(_output(net, call, inputs, starts))
@@ -115,9 +117,7 @@ def run(
         for jet in moving:
             if jet.points.rows:
                 raise mixing(call.makers[jet.points.rows])
-        values = iter(call.results([(jet.placed, jet.dtype) for jet in moving]))
-    if inputs.log is not None:
-        inputs.log.append(call)
+        values = iter(call.results([(jet.placed, jet.dtype) for jet in moving], inputs.accept))
     return each(
         lambda y: (
             y if type(y) is not Jet else next(values) if type(y.content) is Placed else y.content

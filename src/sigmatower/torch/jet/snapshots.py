@@ -1,0 +1,59 @@
+"""A tensor as it was when the network used it.
+
+The work runs later, and no change until then may reach it. torch counts changes in place, but not
+those through `.data` or in inference mode, so the values themselves are kept.
+"""
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from sigmatower.backends.torch.memory import start
+from sigmatower.backends.torch.op import is_plain
+
+# Up to this many bytes, two looks at a weight cost less than a copy that autograd must follow.
+_MOST_BYTES = 1 << 17
+
+
+class Snapshot:
+    __slots__ = ("_bytes", "_view", "tensor")
+
+    def __init__(self, x: Tensor, dtype: torch.dtype, device: torch.device) -> None:
+        self._view = _view(x)
+        self._bytes = (
+            _bytes(x) if x.requires_grad and x.dtype is dtype and device.type == "cpu" else None
+        )
+        self.tensor = x.to(device, dtype, copy=True) if self._bytes is None else x
+
+    def then(self) -> Tensor:
+        """With the values that it had, and the original's gradient."""
+        x = self.tensor
+        if self._bytes is None or (_view(x) == self._view and _bytes(x) == self._bytes):
+            return x
+        shape, dtype = self._view[:2]
+        old = torch.frombuffer(bytearray(self._bytes), dtype=dtype).view(shape)
+        return old + (x - x.detach()).nan_to_num().to(old) if x.shape == shape else old
+
+    def matches(self, x: Tensor) -> bool:
+        """Whether another view of the same base is the same. Only the CPU can tell at no cost."""
+        if _view(x) != self._view:
+            return False
+        if self._bytes is not None:
+            return _bytes(x) == self._bytes
+        return is_plain([x, self.tensor]) and torch.equal(x.to(self.tensor.dtype), self.tensor)
+
+
+def _view(x: Tensor) -> tuple[torch.Size, torch.dtype, object, object, bool]:
+    return x.shape, x.dtype, x.stride(), x.storage_offset(), x.requires_grad
+
+
+def _bytes(x: Tensor) -> bytes | None:
+    if (
+        is_plain([x])
+        and 0 < (size := x.nbytes) <= _MOST_BYTES
+        and x.is_contiguous()
+        and not x.is_neg()
+    ):
+        return ctypes.string_at(start(x, x.numel()), size)
+    return None

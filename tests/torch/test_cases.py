@@ -169,9 +169,11 @@ def test_an_even_power_of_a_distance(function, norm):
     assert_close(got[0], -2 * torch.eye(2).double())
 
 
-def test_an_odd_power_of_a_distance_has_the_orders_below_it():
+@each(lambda r: r**3, lambda r: r * r * r, lambda r: (2 * r) ** 2 * r / 4)
+def test_an_odd_power_of_a_distance_has_the_orders_below_it(function):
     x = at((0, 0), (3, 4))
-    assert laplacian(lambda x: x.norm(dim=1) ** 3, x).tolist() == pytest.approx([0, 45])
+    assert laplacian(lambda x: function(x.norm(dim=1)), x).tolist() == pytest.approx([0, 45])
+    assert laplacian(lambda x: function(x.norm(dim=1)), x, 2).isnan().tolist() == [True, False]
 
 
 def weight_gradient(function, x, operators, used):

@@ -17,6 +17,7 @@ from sigmatower.program.values import (
     ZERO,
     Scalar,
     Value,
+    equal,
     node,
     select,
     stand_in,
@@ -62,15 +63,25 @@ class Taylor:
             product[k] += multiple * (ONE if number is None else self._numbers[number]) * total
         return product
 
-    def series(self, z: Series, coefficient: Callable[[int], Scalar]) -> Series:
-        """Σ coefficient(m)·δᵐ over m ≥ 1."""
+    def series(
+        self, z: Series, coefficient: Callable[[int], Scalar], exponent: float = 0
+    ) -> Series:
+        """Σ coefficient(m)·δᵐ over m ≥ 1.
+
+        For zᵖ, give the `exponent`. Where a smooth z ≥ 0 is 0, δ is of second order, so zᵖ has
+        every derivative below 2p although the coefficients past p are infinite.
+        """
         powers = [self.constant(ONE), [ZERO, *z[1:]]]
-        total = self.constant(ZERO)
+        total = list(self.constant(ZERO))
         for m in range(1, self._algebra.order + 1):
             if m > 1:
                 powers.append(self.multiply(powers[m // 2], powers[m - m // 2]))
             factor = coefficient(m)
-            total = [t + factor * p for t, p in zip(total, powers[m], strict=True)]
+            for k, power in enumerate(powers[m]):
+                idle = exponent < m < 2 * exponent and power is not ZERO
+                total[k] += (
+                    select(equal(power, 0) & equal(z[0], 0), 0, factor) if idle else factor
+                ) * power
         return total
 
     def _step(self, value: Value, args: list[Series]) -> Series:
@@ -103,7 +114,9 @@ class Taylor:
             case "call":
                 function, n = value.data
                 jet = self.series(
-                    a, lambda m: function(a[0], n + m, *at.args[1:]) * (1 / math.factorial(m))
+                    a,
+                    lambda m: function(a[0], n + m, *at.args[1:]) * (1 / math.factorial(m)),
+                    (function.exponent or 0) * (not n),
                 )
             case _:  # the others are linear wherever they have a derivative
                 jet = [tangent(at, moved) for moved in zip(*args, strict=True)]

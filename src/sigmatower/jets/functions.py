@@ -3,7 +3,6 @@
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -132,32 +131,25 @@ def subtract(a: Node, b: Node) -> Node:
 
 
 def _copied(node: Node) -> tuple[object, np.ndarray]:
-    """`graph.origin`, which also sees through the variables' own copies."""
-    if node.op == "variable" and node.args[0].op in ("input", "gather"):
-        return ("variable", node.dtype), np.where(node.data.array < 0, np.nan, node.data.array)
-    return graph.origin(node)
+    """`graph.origin`, which also sees through variables. Equal elements have equal numbers."""
+    if node.op != "variable":
+        return graph.origin(node)
+    sources, places = graph.origin(node.args[0])
+    return (node.op, sources), places + 1j * node.data.array
 
 
 @cached
 def multiply(a: Node, b: Node) -> Node:
     left, right = _as_root(a), _as_root(b)
-    if (
-        left
-        and right
-        and left.base is right.base
-        and (left.p + right.p) % 1 == 0 < left.p + right.p
-    ):
-        return _whole(left.base, left.p + right.p, _times(left.factor, right.factor))
+    if left and right and left.base is right.base:
+        both = _Root(left.base, left.p + right.p, _times(left.factor, right.factor))
+        if direct := _without_root(both, bool(a.kinks or b.kinks)):
+            return direct
     return pointwise(operator.mul, a, b)
 
 
 def divide(a: Node, b: Node) -> Node:
     return pointwise(operator.truediv, a, b)
-
-
-@dataclass(eq=False, repr=False)
-class _Power(Formula):
-    exponent: float = 1
 
 
 @recipe
@@ -167,7 +159,7 @@ def half_power(halves: int) -> Formula:
     def expand(z: Value, n: int) -> Value:
         return math.prod(halves / 2 - k for k in range(n)) * sqrt(z) ** (halves - 2 * n)
 
-    return _Power("pow", expand, exponent=halves / 2)
+    return Formula("pow", expand, exponent=halves / 2)
 
 
 def is_baked(z: Node, p: float) -> bool:
@@ -182,9 +174,11 @@ def power(z: Node, p: Node) -> Node:
 
 @cached
 def raised(z: Node, p: float) -> Node:
-    """zᵖ. An even power of a distance is smooth, so the root is never taken."""
-    if p % 1 == 0 and (root := _as_root(z)) and root.p * p % 1 == 0 < root.p * p:
-        return _whole(root.base, root.p * p, root.factor and raised(root.factor, p))
+    """zᵖ. A power of a distance is as smooth as it should be, since the root is never taken."""
+    if p % 1 == 0 and p > 1 and (root := _as_root(z)):
+        whole = _Root(root.base, root.p * p, root.factor and raised(root.factor, p))
+        if direct := _without_root(whole, bool(z.kinks)):
+            return direct
     return evaluated(_power(p), [z])
 
 
@@ -204,10 +198,12 @@ class _Root(NamedTuple):
     factor: Node | None = None
 
 
-def _whole(base: Node, p: float, factor: Node | None) -> Node:
-    """A `_Root` whose exponent is a whole number, with no root in it."""
-    result = raised(pointwise(_radicand, base), p)
-    return multiply(factor, result) if factor else result
+def _without_root(root: _Root, has_kinks: bool) -> Node | None:
+    """The same as a power of the base, if that is smoother. An odd power of |z| keeps its kink."""
+    if root.p < 1 or (root.p % 1 and has_kinks):
+        return None
+    base = root.base if root.p % 1 else pointwise(_radicand, root.base)
+    return _times(root.factor, evaluated(_power(root.p), [base]) if root.p > 1 else base)
 
 
 def _radicand(s: Value) -> Value:
@@ -230,6 +226,8 @@ def _as_root(z: Node, depth: int = _DEEPEST_ROOT) -> _Root | None:
         return _Root(raised(first, 2), 0.5)
     if expression.args[:1] == (FIRST,) and (p := kinks.exponent(expression)) and p % 1 == 0.5:
         return _Root(first, p)
+    if expression is _radicand(FIRST):
+        return _Root(first, 1)
     if expression is FIRST * SECOND and any(roots):
         root, other = (roots[0], others[0]) if roots[0] else (roots[1], first)
         return root and root._replace(factor=_times(root.factor, other))
@@ -238,7 +236,7 @@ def _as_root(z: Node, depth: int = _DEEPEST_ROOT) -> _Root | None:
             return root._replace(factor=_times(root.factor, raised(others[0], -1)))
         if expression is -FIRST:
             return root._replace(factor=_times(root.factor, graph.constant(-1, z.dtype)))
-        if expression is _power(3):
+        if expression is _power(3):  # of an absolute value
             return _Root(root.base, 3 * root.p, root.factor and raised(root.factor, 3))
     return None
 

@@ -89,8 +89,8 @@ def exponent(value: Value) -> float | None:
     """p, if the value is its first argument to a constant power p that need not be whole."""
     if value.op == "call" and value.data == (power, 0) and value.args[1].op == "constant":
         return float(value.args[1].data)
-    if value.op == "call" and value.data[0].name == "pow" and not value.data[1]:
-        return float(value.data[0].exponent)
+    if value.op == "call" and not value.data[1]:
+        return value.data[0].exponent  # type: ignore[no-any-return]
     return 0.5 if value.op == "sqrt" else None
 
 

@@ -31,6 +31,8 @@ class Formula(Keyed):
     max_order: int | None = None
     #: Whether `expand` takes n = -1, an antiderivative.
     has_integral: bool = False
+    #: p, if it is zᵖ.
+    exponent: float | None = None
 
     def __call__(self, z: Scalar, n: int = 0, *parameters: Scalar) -> Value:
         return node("call", z, *parameters, data=(self, n))

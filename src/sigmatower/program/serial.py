@@ -14,7 +14,7 @@ _ARGUMENTS = {
     for count, ops in enumerate(
         [
             "neg abs sqrt round not sin cos pow2 exponent",
-            "add mul div copysign less less_equal equal and or by_precision stand_in",
+            "add mul div copysign less less_equal equal and or by_precision stand_in without",
             "fma select branch",
         ],
         start=1,

@@ -10,7 +10,7 @@ from sigmatower.algebra.operators import as_operator
 
 
 def carried(*operators):
-    return channels(polynomial for o in operators for _, polynomial in as_operator(o).terms)
+    return channels(terms for o in operators for _, terms in as_operator(o).frozen)
 
 
 def laplace(dimension):
@@ -62,10 +62,16 @@ def test_channels_of_plane_waves(seed):
     assert product == pytest.approx(want, abs=1e-10)
 
     for _, polynomial in itertools.chain(*(as_operator(o).terms for o in operators)):
-        combined = sum(weight * a[k] for k, weight in found.weights(polynomial))
+        combined = sum(weight * a[k] for k, weight in found.weights(polynomial.items()))
         assert combined == pytest.approx(at(polynomial, xi), abs=1e-10)
 
 
 def test_too_many_products_are_refused():
     with pytest.raises(ValueError, match="more than the limit"):
         carried(math.prod(st.partials(12)))
+
+
+def test_a_large_request_is_refused_before_its_channels_are_found():
+    with pytest.raises(ValueError, match="steps to find their channels"):
+        carried(laplace(6) ** 8)
+    assert carried(laplace(107) ** 2).algebra.size == 5994

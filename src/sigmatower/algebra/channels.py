@@ -12,9 +12,8 @@ import functools
 import itertools
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import TypeAlias
 
 from sigmatower.algebra.operators import HIGHEST_OPERATOR_ORDER, Monomial, Polynomial, Terms
@@ -23,11 +22,14 @@ from sigmatower.program.values import walk
 
 MOST_CHANNELS = 6000
 MOST_PRODUCTS = 50_000
+# About half a second. Of the powers of Laplacians within the other limits, Δ² in 107 inputs takes
+# the most, 0.8 million.
+_MOST_STEPS = 1_000_000
 
 #: (k, i, j, multiple, number): cₖᵢⱼ = cₖⱼᵢ is `multiple`, times run-time number `number` unless
 #: that is None. Only 0 < i ≤ j are listed, since c₀₀₀ = cₖ₀ₖ = 1 always.
 Product: TypeAlias = tuple[int, int, int, int, int | None]
-_Exact: TypeAlias = dict[Monomial, Fraction]
+_Exact: TypeAlias = dict[Monomial, int]
 
 
 @dataclass(eq=False, repr=False)
@@ -98,28 +100,33 @@ def channels(polynomials: Iterable[Terms]) -> Channels:
 
 @functools.lru_cache(64)
 def _channels(requested: tuple[Terms, ...]) -> Channels:
-    exact = _apart([{m: Fraction(c) for m, c in terms} for terms in requested])
-    basis = {pivot: exact[pivot] for pivot in sorted(exact, key=lambda m: (len(m), m))}
+    rows = _apart([_whole(terms) for terms in dict.fromkeys(requested)])
+    pivots = sorted(rows, key=lambda m: (len(m), m))
+    basis = {p: {m: c / rows[p][p] for m, c in rows[p].items()} for p in pivots}
     index = {pivot: k for k, pivot in enumerate(basis)}
-    numbers: dict[Fraction, int] = {}
+    numbers: dict[float, int] = {}
     products: list[Product] = []
     for k, polynomial in enumerate(basis.values()):
         for monomial, coefficient in sorted(polynomial.items()):
-            for left, right, binomial in _splits(monomial):
-                if 0 < index.get(left, 0) <= index.get(right, 0):
+            for left, right, binomial in _splits(tuple(map(monomial.index, monomial))):
+                i = index.get(tuple([monomial[place] for place in left]), 0)
+                if i and i <= (j := index.get(tuple([monomial[place] for place in right]), 0)):
                     number = (
                         None if coefficient == 1 else numbers.setdefault(coefficient, len(numbers))
                     )
-                    products.append((k, index[left], index[right], binomial, number))
+                    products.append((k, i, j, binomial, number))
             if len(products) > MOST_PRODUCTS:
                 raise _too_large(f"{MOST_PRODUCTS} products of channels")
     order = max(len(monomial) for polynomial in basis.values() for monomial in polynomial)
     sloped = tuple(k for k, p in enumerate(basis.values()) if any(len(m) == 1 for m in p))
-    return Channels(
-        algebra(len(basis), order, tuple(products), sloped),
-        {pivot: {m: float(c) for m, c in p.items()} for pivot, p in basis.items()},
-        tuple(map(float, numbers)),
-    )
+    return Channels(algebra(len(basis), order, tuple(products), sloped), basis, tuple(numbers))
+
+
+def _whole(terms: Terms) -> _Exact:
+    """A multiple with whole coefficients."""
+    ratios = {monomial: float(c).as_integer_ratio() for monomial, c in terms if c}
+    scale = max((denominator for _, denominator in ratios.values()), default=1)
+    return {monomial: n * (scale // d) for monomial, (n, d) in ratios.items()}
 
 
 def _apart(requested: list[_Exact]) -> dict[Monomial, _Exact]:
@@ -150,49 +157,66 @@ def _divides(monomial: Monomial, polynomial: _Exact) -> bool:
 
 def _reduce(polynomials: Iterable[_Exact]) -> dict[Monomial, _Exact]:
     """The reduced basis of the span of these polynomials and their derivatives, by pivot."""
-    basis: dict[Monomial, _Exact] = {(): {(): Fraction(1)}}
+    basis: dict[Monomial, _Exact] = {(): {(): 1}}
     mixed: list[_Exact] = []  # only a row of several terms can hold a later pivot
-    pending = deque(polynomials)
+    pending, steps = deque(polynomials), 0
     while pending:
         row = pending.popleft()
         for pivot in [monomial for monomial in row if monomial in basis]:
-            _eliminate(row, pivot, basis[pivot])
+            steps += _eliminate(row, pivot, basis[pivot])
+        if steps > _MOST_STEPS:
+            raise _too_large(f"{_MOST_STEPS} steps to find their channels")
         if not row:
             continue
         # The largest coefficient, so that no channel is a huge multiple of what was asked for.
         pivot = max(sorted(row), key=lambda monomial: (abs(row[monomial]), len(monomial)))
-        row = basis[pivot] = {monomial: c / row[pivot] for monomial, c in row.items()}
+        common = math.gcd(*row.values()) * (1 if row[pivot] > 0 else -1)
+        row = basis[pivot] = {monomial: c // common for monomial, c in row.items()}
         check_channels(len(basis))
-        for other in mixed:
-            if pivot in other:
-                _eliminate(other, pivot, row)
+        steps += sum(_eliminate(other, pivot, row) for other in mixed if pivot in other)
         if len(row) > 1:
             mixed.append(row)
-        derivatives: dict[int, _Exact] = {}
+        derivatives: dict[int, _Exact] = defaultdict(dict)
         for monomial, coefficient in row.items():
-            for column, power in Counter(monomial).items():
-                at = monomial.index(column)
-                lower = monomial[:at] + monomial[at + 1 :]
-                derivatives.setdefault(column, {})[lower] = coefficient * power
+            for at, column in enumerate(monomial):
+                if not at or column != monomial[at - 1]:
+                    lower = monomial[:at] + monomial[at + 1 :]
+                    derivatives[column][lower] = coefficient * monomial.count(column)
+                    steps += 4
         pending.extend(derivatives.values())
     return basis
 
 
-def _eliminate(row: _Exact, pivot: Monomial, by: _Exact) -> None:
-    factor = row[pivot]
+def _eliminate(row: _Exact, pivot: Monomial, by: _Exact) -> int:
+    """Take a multiple of `by` from a multiple of the row, and count the steps."""
+    if len(by) == 1:
+        del row[pivot]
+        return 1
+    common = math.gcd(row[pivot], by[pivot])
+    factor, scale = row[pivot] // common, by[pivot] // common
+    for monomial in row if scale != 1 else ():
+        row[monomial] *= scale
     for monomial, coefficient in by.items():
-        row[monomial] = row.get(monomial, 0) - factor * coefficient
-        if not row[monomial]:
+        if rest := row.get(monomial, 0) - factor * coefficient:
+            row[monomial] = rest
+        else:
             del row[monomial]
+    if scale != 1 and (common := math.gcd(*row.values())) > 1:
+        for monomial in row:
+            row[monomial] //= common
+    return len(by) + len(row) * (scale != 1)
 
 
-def _splits(monomial: Monomial) -> Iterator[tuple[Monomial, Monomial, int]]:
+@functools.lru_cache(1024)
+def _splits(monomial: Monomial) -> list[tuple[Monomial, Monomial, int]]:
     """Leibniz's rule: each way to share a derivative between two factors, and its count."""
-    powers = Counter(monomial)
+    powers, found = Counter(monomial), []
     for taken in itertools.product(*(range(power + 1) for power in powers.values())):
-        left = tuple(d for d, n in zip(powers, taken, strict=True) for _ in range(n))
-        right = tuple(d for d, n in zip(powers, taken, strict=True) for _ in range(powers[d] - n))
-        yield left, right, math.prod(map(math.comb, powers.values(), taken))
+        if 0 < 2 * sum(taken) <= len(monomial):
+            left = Counter(dict(zip(powers, taken, strict=True)))
+            count = math.prod(map(math.comb, powers.values(), taken))
+            found.append(((*left.elements(),), (*(powers - left).elements(),), count))
+    return found
 
 
 def check_channels(count: int) -> None:

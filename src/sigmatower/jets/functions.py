@@ -141,11 +141,8 @@ def _copied(node: Node) -> tuple[object, np.ndarray]:
 @cached
 def multiply(a: Node, b: Node) -> Node:
     left, right = _as_root(a), _as_root(b)
-    if left and right and left.base is right.base:
-        both = _Root(left.base, left.p + right.p, _times(left.factor, right.factor))
-        if direct := _without_root(both, bool(a.kinks or b.kinks)):
-            return direct
-    return pointwise(operator.mul, a, b)
+    both = left.times(right) if left and right and left.base is right.base else None
+    return (both and _without_root(both, bool(a.kinks or b.kinks))) or pointwise(operator.mul, a, b)
 
 
 def divide(a: Node, b: Node) -> Node:
@@ -197,6 +194,9 @@ class _Root(NamedTuple):
     p: float
     factor: Node | None = None
 
+    def times(self, other: "_Root") -> "_Root":
+        return _Root(self.base, self.p + other.p, _times(self.factor, other.factor))
+
 
 def _without_root(root: _Root, has_kinks: bool) -> Node | None:
     """The same as a power of the base, if that is smoother. An odd power of |z| keeps its kink."""
@@ -229,6 +229,8 @@ def _as_root(z: Node, depth: int = _DEEPEST_ROOT) -> _Root | None:
     if expression is _radicand(FIRST):
         return _Root(first, 1)
     if expression is FIRST * SECOND and any(roots):
+        if roots[0] and roots[1] and roots[0].base is roots[1].base:
+            return roots[0].times(roots[1])
         root, other = (roots[0], others[0]) if roots[0] else (roots[1], first)
         return root and root._replace(factor=_times(root.factor, other))
     if root := roots[0]:

@@ -23,6 +23,7 @@ class Recording(Generic[Array]):
         #: The values of those arrays that are numbers, by their places.
         self.numbers: dict[int, float] = {}
         self.functions: list[Callable[..., Array]] = []
+        self._places: dict[str, int] = {}
         self._known: dict[Node, Array] = {}
         self._read: tuple[Node, ...] = ()
 
@@ -40,9 +41,12 @@ class Recording(Generic[Array]):
 
     def number(self, array: Array, value: float) -> Node:
         """A run-time number, so that changing it compiles nothing. `array` holds it in float64."""
-        self.numbers[len(self.arrays)] = value
-        self.arrays.append(array)
-        return graph.number(len(self.arrays) - 1)
+        # Equal numbers are one node, so that work which is written twice is done once.
+        place = self._places.setdefault(value.hex(), len(self.arrays))
+        if place == len(self.arrays):
+            self.numbers[place] = value
+            self.arrays.append(array)
+        return graph.number(place)
 
     def foreign(
         self, function: Callable[..., Array], args: Sequence[Node], shape: Shape, rows: int

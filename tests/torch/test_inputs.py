@@ -230,3 +230,44 @@ def test_random_programs(seed):
 
     x = points(seed=seed)
     same_with_gradients(derivatives(program, x, [1])[0], program(x.requires_grad_()), net)
+
+
+@each(
+    lambda x: network(9)(x),
+    lambda x: network(9, 2)(x),
+    lambda x: (x[:, 2:] * x[:, :1]).softmax(1).square().sum(1) + x[:, 0],
+    lambda x: (-torch.cdist(*[x.view(-1, 3, 3)] * 2)).exp().sum((1, 2)),
+    lambda x: torch.where(x > 0, x.sqrt(), x.float().sin().double()).prod(1),
+    lambda x: x.view(-1, 3, 3).slogdet()[1] * gradient(network(9), x)[:, 0].detach(),
+)
+def test_a_gradient_in_many_inputs_is_taken_in_reverse(function):
+    x, symbols = points(columns=9).requires_grad_(), st.partials(9)
+    operators = [1, 2 - symbols[0] + 3 * symbols[4], *symbols]
+    assert explain(function, x, operators).in_reverse
+    got, want = (
+        derivatives(function, x, operators),
+        derivatives(function, x, [*operators, symbols[0] ** 2]),
+    )
+    for found in got, want:
+        assert all(y.isfinite().all() for y in found)
+    for a, b in zip(got, want, strict=False):
+        assert_close(a, b, 1e-6)
+    losses = (sum(y.square().sum() for y in found[: len(got)]) for found in (got, want))
+    assert_close(*(torch.autograd.grad(loss, x)[0] for loss in losses), 1e-6)
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_new_directions_need_no_new_chain(together):
+    net, x, symbols, chains = network(4), points(columns=4), st.partials(4), set()
+    for seed in range(8):
+        directions = fixed(2, 4, seed=seed)
+        squares = [
+            sum(c * d for c, d in zip(v, symbols, strict=True)) ** 2 for v in directions.tolist()
+        ]
+        operators = [sum(squares)] if together else squares
+        chains.update(stage.work for stage in plan_of(net, x, operators).stages)
+        want = torch.einsum(
+            "nij,ki,kj->n", func.vmap(func.hessian(net))(x)[:, 0], directions, directions
+        )
+        assert_close(sum(derivatives(net, x, operators))[:, 0], want)
+    assert len(chains) == 1

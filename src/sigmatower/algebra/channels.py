@@ -104,22 +104,39 @@ def _channels(requested: tuple[Terms, ...]) -> Channels:
     pivots = sorted(rows, key=lambda m: (len(m), m))
     basis = {p: {m: c / rows[p][p] for m, c in rows[p].items()} for p in pivots}
     index = {pivot: k for k, pivot in enumerate(basis)}
-    numbers: dict[float, int] = {}
+    numbers: dict[object, tuple[int, float]] = {}
     products: list[Product] = []
-    for k, polynomial in enumerate(basis.values()):
-        for monomial, coefficient in sorted(polynomial.items()):
+    arbitrary = {pivot: row.keys() for pivot, row in rows.items() if _is_arbitrary(row)}
+    for k, (pivot, polynomial) in enumerate(basis.items()):
+        # Which terms of such rows are 0 or 1 is chance, so none is baked into the kernels.
+        others = arbitrary.values() if pivot in arbitrary else ()
+        alike = (row for row in others if not row.isdisjoint(polynomial))
+        for monomial in sorted(set(polynomial).union(*alike)):
+            coefficient = polynomial.get(monomial, 0.0)
+            name = (k, monomial) if pivot in arbitrary else coefficient
             for left, right, binomial in _splits(tuple(map(monomial.index, monomial))):
                 i = index.get(tuple([monomial[place] for place in left]), 0)
                 if i and i <= (j := index.get(tuple([monomial[place] for place in right]), 0)):
                     number = (
-                        None if coefficient == 1 else numbers.setdefault(coefficient, len(numbers))
+                        None
+                        if name == 1
+                        else numbers.setdefault(name, (len(numbers), coefficient))[0]
                     )
                     products.append((k, i, j, binomial, number))
             if len(products) > MOST_PRODUCTS:
                 raise _too_large(f"{MOST_PRODUCTS} products of channels")
     order = max(len(monomial) for polynomial in basis.values() for monomial in polynomial)
     sloped = tuple(k for k, p in enumerate(basis.values()) if any(len(m) == 1 for m in p))
-    return Channels(algebra(len(basis), order, tuple(products), sloped), basis, tuple(numbers))
+    return Channels(
+        algebra(len(basis), order, tuple(products), sloped),
+        basis,
+        tuple(c for _, c in numbers.values()),
+    )
+
+
+def _is_arbitrary(row: _Exact) -> bool:
+    """Whether its coefficients look like data, as those of a random direction do."""
+    return len(set(row.values())) == len(row) > 1 and max(map(abs, row.values())) > 1 << 16
 
 
 def _whole(terms: Terms) -> _Exact:

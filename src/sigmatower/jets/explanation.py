@@ -20,9 +20,12 @@ class Explanation:
     fused: tuple[str, ...]
     #: Everything else that ran, each with the reason.
     unfused: tuple[str, ...]
+    #: Whether first derivatives were taken by reverse mode, in place of channels.
+    in_reverse: bool = False
 
     def __repr__(self) -> str:
         lines = [f"{len(self.channels)} channels: {', '.join(self.channels)}"]
+        lines += ["first derivatives by reverse mode"] * self.in_reverse
         lines += [f"fused: {chain}" for chain in self.fused]
         return "\n".join(lines + [f"not fused: {item}" for item in self.unfused])
 
@@ -36,6 +39,7 @@ def explained(plan: Plan, ran: Iterable[tuple[Chain, str]], names: Sequence[str]
         tuple(steps for steps, obstacle in chains if not obstacle),
         tuple(f"{steps} ({obstacle})" for steps, obstacle in chains if obstacle)
         + tuple(f"{names[i]} (it has no fused form)" for i in foreign),
+        plan.in_reverse,
     )
 
 

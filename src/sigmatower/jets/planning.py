@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sigmatower.algebra.channels import Channels, channels
-from sigmatower.jets import functions, graph, needs
+from sigmatower.jets import functions, graph, needs, reverse
 from sigmatower.jets.graph import Node
 from sigmatower.jets.lowering import Foreign, Lowering, Part
 from sigmatower.kernels.chain import Chain, Step, keyed
@@ -17,6 +17,8 @@ from sigmatower.program.values import walk
 
 # Nodes times (channels + products) in one program. Past this, compiling costs more than it saves.
 _LARGEST_PROGRAM = 2500
+# A pass of reverse mode, in channels: it recomputes the activations and saves its own values.
+_REVERSE_PASS = 1.6
 
 
 class Stage(NamedTuple):
@@ -36,6 +38,8 @@ class Plan:
     stages: list[Stage]
     #: The array of each root, of shape (rows, width).
     outputs: tuple[int, ...]
+    #: Whether first derivatives are taken by reverse mode, and not carried as channels.
+    in_reverse: bool
     #: The tables as a front end's arrays, by device.
     constants: dict[Hashable, dict[int, Any]] = field(default_factory=dict)
 
@@ -47,7 +51,10 @@ numbers_in = functools.lru_cache(256)(needs.numbers_in)
 def plan(roots: tuple[Node, ...], numbers: tuple[float, ...], known: frozenset[Node]) -> Plan:
     """How to compute the values of the roots. `numbers` are those that `numbers_in` names."""
     given = dict(zip(numbers_in(roots), numbers, strict=True))
-    carried = channels(needs.operators([graph.value(root) for root in roots], given))
+    roots = tuple(map(graph.value, roots))
+    carried = channels(needs.operators(roots, given))
+    if backwards := _pays_in_reverse(roots, carried):
+        roots, carried = tuple(map(graph.value, graph.rebuilt(roots, _in_reverse))), channels([])
     leaves = {}
 
     def read(node: Node, args: tuple[Node, ...]) -> Node | None:
@@ -56,7 +63,7 @@ def plan(roots: tuple[Node, ...], numbers: tuple[float, ...], known: frozenset[N
             leaves[new or graph.with_args(node, args)] = node
         return new
 
-    results = graph.rebuilt([graph.value(root) for root in roots], read)
+    results = graph.rebuilt(roots, read)
     wanted = _wanted(results, carried, leaves)
     leaves = {new: old for new, old in leaves.items() if wanted.get(new) == {0}}
     lowering = Lowering(carried)
@@ -70,23 +77,60 @@ def plan(roots: tuple[Node, ...], numbers: tuple[float, ...], known: frozenset[N
     singular = any(result.singular for result in results)
     stages = _stages(lowering, outputs, singular)
     used = {*outputs, *(slot for stage in stages for slot in stage.inputs)}
-    return Plan(carried, {i: s for i, s in lowering.sources.items() if i in used}, stages, outputs)
+    return Plan(
+        carried,
+        {i: s for i, s in lowering.sources.items() if i in used},
+        stages,
+        outputs,
+        backwards,
+    )
+
+
+def _pays_in_reverse(roots: Sequence[Node], carried: Channels) -> bool:
+    if carried.algebra.order != 1:
+        return False
+    derivatives = (node for node in graph.in_order(roots) if node.op == "derivative")
+    sloped = {node.args[0] for node in derivatives if any(m for p in node.data for m, _ in p)}
+    passes = 1 + sum(node.width for node in sloped)
+    return _REVERSE_PASS * passes < carried.algebra.size and all(map(reverse.is_reversible, sloped))
+
+
+def _in_reverse(node: Node, args: tuple[Node, ...]) -> Node | None:
+    if node.op != "derivative" or not any(m for p in node.data for m, _ in p):
+        return None
+    (function,), rows = args, []
+    for element in range(function.width):
+        sources, places = [function], defaultdict(list, {(): [element]})
+        for variables, slopes in reverse.gradient(function, element) if function.variables else ():
+            start = sum(source.width for source in sources)
+            for place, v in enumerate(variables.data.array.ravel().tolist(), start):
+                places[v,].append(place)
+            sources.append(graph.cast(slopes, node.dtype))
+        terms = [[(place, c) for m, c in p for place in places[m]] for p in node.data]
+        rows.append(_sums(graph.gather(sources, np.arange(sum(s.width for s in sources))), terms))
+    return graph.reshape(graph.concatenate(tuple(rows), 0), node.shape)
 
 
 def _combination(polynomials: Sequence[Any], node: Node, carried: Channels) -> Node:
     """These derivatives of a node, as sums of its channels."""
     terms = [carried.weights(polynomial) for polynomial in polynomials]
     read = tuple(sorted({k for own in terms for k, _ in own})) or (0,)
-    place, longest = {k: i for i, k in enumerate(read)}, max([1, *map(len, terms)])
-    index, weights = np.full((len(terms), longest), -1), np.ones((len(terms), longest))
-    for row, own in enumerate(terms):
-        for column, (k, weight) in enumerate(own):
-            index[row, column], weights[row, column] = place[k], weight
+    place = {k: i for i, k in enumerate(read)}
     every = graph.make("channels", (node,), (*node.shape, len(read)), node.dtype, read)
-    found = graph.gather([every], np.where(index < 0, -1, graph.places(every)[..., index]))
+    return _sums(every, [[(place[k], weight) for k, weight in own] for own in terms])
+
+
+def _sums(node: Node, terms: Sequence[Sequence[tuple[int, float]]]) -> Node:
+    """Along the last axis, one sum of (place, weight) pairs after another."""
+    shape = len(terms), max([1, *map(len, terms)])
+    index, weights = np.full(shape, -1), np.ones(shape)
+    for row, own in enumerate(terms):
+        for column, (place, weight) in enumerate(own):
+            index[row, column], weights[row, column] = place, weight
+    found = graph.gather([node], np.where(index < 0, -1, graph.places(node)[..., index]))
     if (weights != 1).any():
         found = functions.multiply(found, graph.constant(weights, node.dtype))
-    return graph.reshape(graph.reduced(found, (-1,)), (*node.shape, len(terms)))
+    return graph.reshape(graph.reduced(found, (-1,)), (*node.shape[:-1], len(terms)))
 
 
 def _wanted(roots: list[Node], carried: Channels, known: Collection[Node]) -> dict[Node, set[int]]:

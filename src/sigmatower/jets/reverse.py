@@ -1,0 +1,65 @@
+"""The gradient of one element as a graph of its own, by reverse mode.
+
+Channels cost a pass for each variable, and this costs two passes for all of them.
+"""
+
+import functools
+from collections import defaultdict
+
+import numpy as np
+
+from sigmatower.jets import functions, graph
+from sigmatower.jets.graph import Node
+from sigmatower.program.calculus import cotangents
+from sigmatower.program.programs import operands
+from sigmatower.program.values import walk
+
+
+def _moving(node: Node) -> list[Node]:
+    return [arg for arg in node.active if arg.variables]
+
+
+def is_reversible(node: Node) -> bool:
+    return all(item.op != "foreign" for item in walk([node], _moving))
+
+
+def gradient(node: Node, element: int) -> list[tuple[Node, Node]]:
+    """Each node of variables behind this element, with the element's gradient in it."""
+    seed = graph.constant(graph.places(node) == element, node.dtype)
+    shares: dict[Node, list[Node]] = defaultdict(list, {node: [seed]})
+    found = []
+    for item in reversed(walk([node], _moving)):
+        total = functools.reduce(functions.add, shares.pop(item))
+        if item.op == "variable":
+            found.append((item, total))
+        for i, arg in enumerate(item.args):
+            if arg in _moving(item):
+                shares[arg].append(_share(item, i, total))
+    return found
+
+
+def _share(node: Node, i: int, seed: Node) -> Node:
+    """What argument i receives of the node's gradient."""
+    arg = node.args[i]
+    match node.op:
+        case "pointwise":
+            *symbols, last = operands((0,) * (len(node.args) + 1))
+            (slope,) = cotangents([(node.data[0], last)], [symbols[i]], careful=node.singular)
+            terms = graph.evaluated(slope, [*node.args, seed], dtype=arg.dtype)
+            own = (1,) * (len(node.shape) - len(arg.shape)) + arg.shape
+            copies = tuple(axis for axis, n in enumerate(own) if n == 1)
+            return graph.reshape(graph.reduced(terms, copies), arg.shape)
+        case "sum":
+            return graph.broadcast(seed, arg.shape)
+        case "linear":
+            return graph.linear(seed, node.args[1], not node.data)
+        case "gather":
+            places = node.data.array.ravel() - sum(other.width for other in node.args[:i])
+            (copies_at,) = np.nonzero((places >= 0) & (places < arg.width))
+            copies_at = copies_at[np.argsort(places[copies_at], kind="stable")]
+            sources = places[copies_at]
+            rank = np.arange(len(sources)) - np.searchsorted(sources, sources)
+            index = np.full((arg.width, rank.max(initial=0) + 1), -1)
+            index[sources, rank] = copies_at
+            return graph.reshape(graph.reduced(graph.gather([seed], index), (-1,)), arg.shape)
+    return seed

@@ -104,7 +104,7 @@ def make(
         args = tuple(map(value, args))
     if rows is None:
         rows = next((arg.rows for arg in args if arg.rows is not None), None)
-    key = op, args, shape, dtype, data, rows
+    key = op, args, tuple(shape), dtype, data, rows
     return _INTERNED.get(key) or _INTERNED.setdefault(key, Node(*key))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from sigmatower.algebra.channels import Channels, channels
 from sigmatower.jets import functions, graph, needs, reverse
+from sigmatower.jets.expressions import FIRST, SECOND
 from sigmatower.jets.graph import Node
 from sigmatower.jets.lowering import Foreign, Lowering, Part
 from sigmatower.kernels.chain import Chain, Step, keyed
@@ -18,7 +19,7 @@ from sigmatower.program.values import walk
 # Nodes times (channels + products) in one program. Past this, compiling costs more than it saves.
 _LARGEST_PROGRAM = 2500
 # A pass of reverse mode, in channels: it recomputes the activations and saves its own values.
-_REVERSE_PASS = 1.6
+_REVERSE_PASS = 1.3
 
 
 class Stage(NamedTuple):
@@ -157,21 +158,22 @@ def _groups(
     most = max(3, _LARGEST_PROGRAM // (carried.algebra.size + len(carried.algebra.products)))
     groups: dict[Node, list[Node]] = {}
     users: dict[Node, set[Node]] = defaultdict(set)
+
+    def fits(node: Node, user: Node) -> bool:
+        like = user if user.op == "pointwise" else user.args[0]
+        alike = (node.shape, node.dtype, node.rows) == (like.shape, like.dtype, like.rows)
+        takes = user.op in ("pointwise", "sum", "max") and len(groups[user]) < most
+        return alike and takes and wanted[node] <= wanted[user]
+
     for node in wanted:
-        step = node
-        if (
-            node.op == "pointwise"
-            and len(users[node]) == 1
-            and not (node in roots or node in leaves)
-        ):
-            (user,) = users[node]
-            like = user if user.op == "pointwise" else user.args[0]
-            alike = (node.shape, node.dtype, node.rows) == (like.shape, like.dtype, like.rows)
-            fits = user.op in ("pointwise", "sum", "max") and len(groups[user]) < most
-            step = user if alike and fits and wanted[node] <= wanted[user] else node
-        groups.setdefault(step, []).append(node)
+        inside = node.op == "pointwise" and not (node in roots or node in leaves)
+        if inside and len(users[node]) > 1:  # adding a bias again costs less than keeping the sum
+            inside = node.data[0] is FIRST + SECOND and node.args[1].rows is None
+        steps = users[node] if inside and all(fits(node, user) for user in users[node]) else {node}
+        for step in steps:
+            groups.setdefault(step, []).append(node)
         for arg in () if node in leaves else node.args:
-            users[arg].add(step)
+            users[arg] |= steps
     return [group[::-1] for group in reversed(groups.values())]
 
 

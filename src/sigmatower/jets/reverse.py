@@ -5,14 +5,16 @@ Channels cost a pass for each variable, and this costs two passes for all of the
 
 import functools
 from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
 from sigmatower.jets import functions, graph
+from sigmatower.jets.expressions import FIRST, substituted
 from sigmatower.jets.graph import Node
 from sigmatower.program.calculus import cotangents
 from sigmatower.program.programs import operands
-from sigmatower.program.values import walk
+from sigmatower.program.values import ZERO, Value, in_order, walk
 
 
 def _moving(node: Node) -> list[Node]:
@@ -38,6 +40,19 @@ def gradient(node: Node, element: int) -> list[tuple[Node, Node]]:
     return found
 
 
+def _of_those_read(expression: Value, args: Sequence[Node], dtype: str) -> Node:
+    """`graph.evaluated`, but what the expression does not read need not be computed."""
+    read = sorted(v.data[0] for v in in_order([expression]) if v.op == "operand") or [0]
+    symbols = dict(zip(read, operands((0,) * len(read)), strict=True))
+    renumbered = substituted(expression, [symbols.get(i, ZERO) for i in range(len(args))])
+    kept = [args[i] for i in read]
+    return (
+        graph.cast(kept[0], dtype)
+        if renumbered is FIRST
+        else graph.evaluated(renumbered, kept, dtype=dtype)
+    )
+
+
 def _share(node: Node, i: int, seed: Node) -> Node:
     """What argument i receives of the node's gradient."""
     arg = node.args[i]
@@ -45,7 +60,9 @@ def _share(node: Node, i: int, seed: Node) -> Node:
         case "pointwise":
             *symbols, last = operands((0,) * (len(node.args) + 1))
             (slope,) = cotangents([(node.data[0], last)], [symbols[i]], careful=node.singular)
-            terms = graph.evaluated(slope, [*node.args, seed], dtype=arg.dtype)
+            terms = graph.broadcast(
+                _of_those_read(slope, [*node.args, seed], arg.dtype), node.shape
+            )
             own = (1,) * (len(node.shape) - len(arg.shape)) + arg.shape
             copies = tuple(axis for axis, n in enumerate(own) if n == 1)
             return graph.reshape(graph.reduced(terms, copies), arg.shape)

@@ -38,7 +38,7 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
 
 
 class Call(Recording[Tensor]):
-    def __init__(self, xs: Sequence[Tensor], counts: Sequence[int], strict: bool) -> None:
+    def __init__(self, xs: Sequence[Tensor], counts: tuple[int, ...], strict: bool) -> None:
         super().__init__(math.prod(counts))
         #: The lengths of the axes of points.
         self.counts = counts

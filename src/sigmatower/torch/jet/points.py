@@ -67,7 +67,8 @@ def _whole(shape: Shape, points: Points) -> torch.Size:
     return torch.Size(whole)
 
 
-def leading(counts: Sequence[int], ndim: int) -> Points:
+@functools.lru_cache(256)
+def leading(counts: Shape, ndim: int) -> Points:
     """All the points, on the first axes."""
     return Points(0, tuple(Axis(i - ndim, 1, n) for i, n in enumerate(counts) if n != 1))
 
@@ -109,15 +110,17 @@ def _factors(shape: Shape, points: Points) -> list[_Factor] | None:
     return [factor for factor in reversed(found) if factor.length != 1]
 
 
-def _split(shape: Sequence[int], points: Points) -> tuple[list[int], list[int]]:
+@functools.lru_cache(1024)
+def _split(shape: Shape, points: Points) -> tuple[list[int], list[int]]:
     """The lengths of the factors, and the order that brings the points to the front."""
-    factors = _factors(tuple(shape), points)
+    factors = _factors(shape, points)
     assert factors is not None
     place = [f.coordinate % (len(points.axes) + 1) for f in factors]
     return [f.length for f in factors], sorted(range(len(factors)), key=place.__getitem__)
 
 
-def per_point(shape: Sequence[int], points: Points) -> Shape:
+@functools.lru_cache(1024)
+def per_point(shape: Shape, points: Points) -> Shape:
     own = list(shape)
     for axis, _, count in points.axes:
         own[axis] //= count
@@ -133,7 +136,7 @@ def by_rows(tensor: Tensor, points: Points) -> Tensor:
     return tensor if tensor.shape == shape else tensor.reshape(shape)
 
 
-def from_rows(array: Tensor, shape: Sequence[int], points: Points) -> Tensor:
+def from_rows(array: Tensor, shape: Shape, points: Points) -> Tensor:
     lengths, order = _split(shape, points)
     if order != sorted(order):
         back = [order.index(i) for i in range(len(order))]

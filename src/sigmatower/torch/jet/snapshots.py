@@ -14,22 +14,23 @@ from sigmatower.backends.torch.op import is_plain
 
 # Up to this many bytes, two looks at a weight cost less than a copy that autograd must follow.
 _MOST_BYTES = 1 << 17
+_CPU = torch.device("cpu")
 
 
 class Snapshot:
     __slots__ = ("_bytes", "_view", "tensor")
 
     def __init__(self, x: Tensor, dtype: torch.dtype, device: torch.device) -> None:
-        self._view = _view(x)
-        self._bytes = (
-            _bytes(x) if x.requires_grad and x.dtype is dtype and device.type == "cpu" else None
-        )
+        self._view, self._bytes = _view(x), None
+        usable = x.requires_grad and x.dtype is dtype and device == _CPU and is_plain((x,))
+        if usable and 0 < x.nbytes <= _MOST_BYTES and x.is_contiguous() and not x.is_neg():
+            self._bytes = _bytes(x)
         self.tensor = x.to(device, dtype, copy=True) if self._bytes is None else x
 
     def then(self) -> Tensor:
         """With the values that it had, and the original's gradient."""
         x = self.tensor
-        if self._bytes is None or (_view(x) == self._view and _bytes(x) == self._bytes):
+        if self._bytes is None or self.matches(x):
             return x
         shape, dtype = self._view[:2]
         old = torch.frombuffer(bytearray(self._bytes), dtype=dtype).view(shape)
@@ -40,20 +41,13 @@ class Snapshot:
         if _view(x) != self._view:
             return False
         if self._bytes is not None:
-            return _bytes(x) == self._bytes
-        return is_plain([x, self.tensor]) and torch.equal(x.to(self.tensor.dtype), self.tensor)
+            return x.is_cpu and _bytes(x) == self._bytes
+        return is_plain((x, self.tensor)) and torch.equal(x.to(self.tensor.dtype), self.tensor)
 
 
 def _view(x: Tensor) -> tuple[torch.Size, torch.dtype, object, object, bool]:
     return x.shape, x.dtype, x.stride(), x.storage_offset(), x.requires_grad
 
 
-def _bytes(x: Tensor) -> bytes | None:
-    if (
-        is_plain([x])
-        and 0 < (size := x.nbytes) <= _MOST_BYTES
-        and x.is_contiguous()
-        and not x.is_neg()
-    ):
-        return ctypes.string_at(start(x, x.numel()), size)
-    return None
+def _bytes(x: Tensor) -> bytes:
+    return ctypes.string_at(start(x, x.numel()), x.nbytes)

@@ -68,7 +68,7 @@ class Jet(Tensor, Lifted):
 
     @property
     def content(self) -> Content:
-        if (storage := self._storage) and storage.content is not self._taken_from:
+        if (storage := self._storage) is not None and storage.content is not self._taken_from:
             self._taken_from = storage.content
             self._content = views.read(
                 self.call, "a view", storage.content, self.strided, self.dtype
@@ -82,11 +82,11 @@ class Jet(Tensor, Lifted):
 
     @property
     def node(self) -> graph.Node:
-        return self.placed.node
+        return self.content.node  # type: ignore[union-attr]
 
     @property
     def points(self) -> Points:
-        return self.placed.points
+        return self.content.points  # type: ignore[union-attr]
 
     @property
     def strided(self) -> View:

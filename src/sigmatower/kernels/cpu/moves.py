@@ -8,7 +8,7 @@ from typing import Literal
 
 from sigmatower.kernels.cpu.ir import Function, Integer
 from sigmatower.kernels.cpu.machine import Target
-from sigmatower.kernels.cpu.tiles import at, line, scalar
+from sigmatower.kernels.cpu.tiles import at, line, prefetch, scalar
 from sigmatower.kernels.cpu.vectors import STORAGE, Vectors
 
 
@@ -83,8 +83,13 @@ def transpose(
             else:
                 square = [v.load(at(f, start, along)) for start in lines]
                 square = _transposed(v, square + ["zeroinitializer"] * (lanes - features))
-                for (pointer, mask), vector in zip(rows, square, strict=True):
-                    v.store(vector, pointer, mask=mask)
+                # Some processors take ten times as long over a masked store.
+                spare = f.minimum(f.sub(width, left), f.sub("%part", f.mul(group, lanes)))
+                cut = f.less(spare, lanes) if mode == "store" else "false"
+                for masked in (False, True):
+                    with f.when(f(f"icmp eq i1 {cut}, {int(masked)}")):
+                        for (pointer, mask), vector in zip(rows, square, strict=True):
+                            v.store(vector, pointer, mask=mask * masked)
     return f
 
 
@@ -182,6 +187,7 @@ def deposit(target: Target, double: bool, dtype: str) -> Function:
         source, total = line(f, tile, table, i), at(f, matrix, (i, f.word(3)))
         for v, j in _sweep(f, target, double, "%part"):
             pointer = f.offset(total, j, STORAGE[dtype])
+            prefetch(f, at(f, pointer, (16, f.word(3))))  # each line lies on a page of its own
             before = v.convert(v.load(pointer, dtype), dtype, v.dtype)
             after = v.apply("add", before, v.load(f.offset(source, j, v.element)))
             v.store(v.convert(after, v.dtype, dtype), pointer, dtype)

@@ -44,11 +44,15 @@ def _term(v: Vectors, gradient: str, factor: str, total: str, careful: bool) -> 
     return v.apply("select", v.apply("equal", gradient, v.constant(0)), total, added)
 
 
-def _prefetch(f: Function, position: Variable, size: str) -> None:
-    """Ask for the next bytes of memory that a later call will read. No address can fault."""
+def prefetch(f: Function, pointer: str) -> None:
+    """Ask for a cache line. No address can fault."""
+    f.intrinsic("void", "prefetch.p0", ("ptr", pointer), ("i32", 0), ("i32", 2), ("i32", 1))
+
+
+def _read_ahead(f: Function, position: Variable, size: str) -> None:
+    """Ask for the next bytes of memory that a later call will read."""
     with f.loop(0, size, 64) as offset:
-        pointer = f.offset(position.get(), offset, "i8")
-        f.intrinsic("void", "prefetch.p0", ("ptr", pointer), ("i32", 0), ("i32", 2), ("i32", 1))
+        prefetch(f, f.offset(position.get(), offset, "i8"))
     position.set(f.offset(position.get(), size, "i8"))
 
 
@@ -69,7 +73,7 @@ def product(
     block = [(i, j) for i in range(lines) for j in range(vectors)]
     ahead = f.variable("ptr", f.word(12, "ptr"))
     with f.loop(0, runs) as run, f.loop(0, across) as n, f.loop(0, down) as m:
-        _prefetch(f, ahead, f.word(13))
+        _read_ahead(f, ahead, f.word(13))
         top = f.mul(m, lines)
         a_lines = [at(f, a, (f.add(top, i), a_down)) for i in range(lines)]
         panel, b_table = (
@@ -108,7 +112,7 @@ def outer(target: Target, double: bool, tall: int, wide: int, add: bool, careful
     block = [(i, j) for i in range(tall) for j in range(wide)]
     ahead = f.variable("ptr", f.word(14, "ptr"))
     with f.loop(0, down) as m, f.loop(0, across) as n:
-        _prefetch(f, ahead, f.word(15))
+        _read_ahead(f, ahead, f.word(15))
         top, left = f.mul(m, tall), f.mul(n, wide)
         sums = {key: f.variable(v.type, "zeroinitializer") for key in block}
         with f.loop(0, runs) as run:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from sigmatower.backends.torch import fused, launch
-from sigmatower.kernels.cpu import calls
+from sigmatower.kernels.cpu import calls, elementwise
 
 
 @pytest.fixture(params=["start", "end"])
@@ -37,6 +37,7 @@ def guarded(request, monkeypatch):
         return block.view(dtype).view(shape).data  # not a view, so it may be changed in place
 
     monkeypatch.setattr(calls, "allocate", allocate)
+    monkeypatch.setattr(elementwise, "allocate", allocate)
     monkeypatch.setattr(fused, "allocate", allocate)
     monkeypatch.setattr(launch, "empty", empty)
     monkeypatch.setattr(fused, "empty", empty)

@@ -135,13 +135,17 @@ class Table:
             calls.keep_sums()
         sections = list(calls.sections.values())
         scratches, self.footprint = _place(calls.sections["tile"])
-        ends = np.cumsum([sum(len(call.words) + 2 for call in section) for section in sections])
+        kernels = [kernel(call.generate, *call.options) for section in sections for call in section]
+        # Each call ends with the working memory of large programs, which they all share.
+        ends = np.cumsum([sum(len(call.words) + 3 for call in section) for section in sections])
         # A part's memory holds its sums, shared values, scratch, resolved words, and totals.
         self._tile, self._sums = tile, calls.sizes["sums"]
         scratch = self._sums + calls.sizes["shared"]
-        resolved = scratch + self.footprint
+        working = scratch + self.footprint
+        resolved = working + _aligned(max((called.scratch for called in kernels), default=0))
         self._size = resolved + _aligned(8 * int(ends[-1]))
         own: dict[Hashable, int] = {"sums": 0, "shared": self._sums, "totals": self._size}
+        own["working"] = working
         own |= {key: scratch + offset for key, offset in scratches.items()}
         position = {name: i for i, name in enumerate([*_HEADER, *names])}
         zero = position["zero"]
@@ -158,10 +162,9 @@ class Table:
                 return position["stride"], offset, 0, 1
             return position[base], offset, step, 0
 
-        plan, kernels = [tile, resolved, *ends.tolist()], []
-        for generate, options, words in (call for section in sections for call in section):
-            kernels.append(kernel(generate, *options))
-            for word in (kernels[-1].address, len(words) + 2, *words):
+        plan, every = [tile, resolved, *ends.tolist()], (c for section in sections for c in section)
+        for called, (_, _, words) in zip(kernels, every, strict=True):
+            for word in (called.address, len(words) + 3, *words, Word("working")):
                 plan += encode(word)
         self.entry = kernel(_entry)
         self._plan, self._held = np.array(plan, np.int64), (kernels, tables)

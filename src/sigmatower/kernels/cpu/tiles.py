@@ -5,10 +5,10 @@ Each feature is one line of vectors: for each component, its `groups` of rows. A
 lines in a table of 32-bit offsets, so they may lie in any order. Offsets and strides are in bytes.
 """
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
+from sigmatower.kernels.cpu.evaluation import Evaluation
 from sigmatower.kernels.cpu.ir import Function, Integer, Variable
 from sigmatower.kernels.cpu.machine import Target
 from sigmatower.kernels.cpu.vectors import STORAGE, Vectors
@@ -22,7 +22,7 @@ TILE, LANES = "tile", "lanes"
 
 def scalar(target: Target, double: bool) -> Target:
     """With one lane, for arrays that all rows share."""
-    return dataclasses.replace(target, vector_bytes=8 if double else 4)
+    return target._replace(vector_bytes=8 if double else 4)
 
 
 def at(f: Function, pointer: str, *terms: tuple[Integer, Integer]) -> str:
@@ -147,10 +147,9 @@ def apply(
     """
     f = Function()
     v = Vectors(f, target, double)
-    lowered = v.lower(program.values)
-    copies = max(n for n in range(1, v.copies(lowered) + 1) if groups % n == 0)
+    evaluation = Evaluation(v, program, groups)
+    copies, scratch = evaluation.copies, f.word(1 + 3 * len(kinds), "ptr") if f.scratch else ""
     first = len(program.sizes)
-    outputs = [(i, k) for i, r in enumerate(program.results) for k in range(len(r.values))]
     arrays = [(f.word(1 + 3 * i, "ptr"), f.word(2 + 3 * i, "ptr")) for i in range(len(kinds))]
     strides = [
         groups * target.vector_bytes if kind == TILE else f.word(3 + 3 * i)
@@ -176,8 +175,7 @@ def apply(
                     held[index, component] = v.broadcast(place(index, component, 0), kinds[index])
                 return held[index, component]
 
-            def write(position: int, copy: int, vector: str) -> None:
-                result, component = outputs[position]
+            def write(result: int, component: Integer, copy: int, vector: str) -> None:
                 index = first + result
                 if kinds[index] == LANES:
                     if copy:
@@ -194,5 +192,5 @@ def apply(
                 dtype = kinds[index] if kinds[index] in STORAGE else v.dtype
                 v.store(v.convert(vector, v.dtype, dtype), place(index, component, copy), dtype)
 
-            v.evaluate(lowered, copies, read, write)
+            evaluation.write(copies, read, write, scratch)
     return f

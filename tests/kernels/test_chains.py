@@ -308,7 +308,7 @@ def test_the_operators_check_what_a_file_may_hold():
     chain, _ = network()
     arrays = random_arrays(chain, 5)
     for operator in (chains.operator, torch.ops.sigmatower.chain_forward):
-        with pytest.raises(ValueError, match="key of a chain"):
+        with pytest.raises(ValueError, match="it is no Chain"):
             operator(chain.steps[2].op.program.key, arrays, 5, [])
         with pytest.raises(ValueError, match="takes 4 arrays"):
             operator(chain.key, arrays[:3], 5, [])

@@ -15,6 +15,7 @@ from sigmatower.backends.torch.fused import recorded, row_gradients
 from sigmatower.backends.torch.op import is_plain
 from sigmatower.kernels.chain import Chain, split
 from sigmatower.kernels.cpu.fusion import profile
+from sigmatower.program.recipes import build
 
 __all__ = ["as_steps", "obstacle", "operator", "recorded", "row_gradients", "run"]
 
@@ -74,13 +75,13 @@ def as_steps(
     key: str, arrays: Sequence[Tensor], rows: int, indices: Sequence[Tensor]
 ) -> list[Tensor]:
     """The decomposition of `sigmatower::chain` for exported graphs."""
-    return steps.whole(traced.chain_of(key), arrays, rows, indices)
+    return steps.whole(build(key, Chain), arrays, rows, indices)
 
 
 def _operator(
     key: str, arrays: Sequence[Tensor], rows: int, indices: Sequence[Tensor]
 ) -> list[Tensor]:
-    chain = traced.chain_of(key)
+    chain = build(key, Chain)
     if len(arrays) != len(chain.inputs) or rows < 0:
         raise ValueError(f"this chain takes {len(chain.inputs)} arrays, and no negative rows")
     if is_plain(arrays):

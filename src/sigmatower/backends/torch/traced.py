@@ -24,13 +24,6 @@ _library.define(
 )
 
 
-def chain_of(key: str) -> Chain:
-    chain = build(key)
-    if not isinstance(chain, Chain):
-        raise ValueError(f"expected the key of a chain, got {key[:60]!r}")
-    return chain
-
-
 def run(chain: Chain, arrays: Sequence[Tensor], rows: int, wanted: tuple[int, ...]) -> list[Tensor]:
     outputs: list[Tensor] = torch.ops.sigmatower.chain_forward(chain.key, arrays, rows, wanted)
     return outputs[:-1]
@@ -38,7 +31,7 @@ def run(chain: Chain, arrays: Sequence[Tensor], rows: int, wanted: tuple[int, ..
 
 @functools.lru_cache(256)
 def _launch(key: str, arrays: int, rows: int, *wanted: int) -> fused.Launch:
-    chain = chain_of(key)
+    chain = build(key, Chain)
     if reason := fusion.profile(chain).reason:
         raise ValueError(f"this chain cannot be fused: {reason}")
     if (
@@ -61,7 +54,7 @@ def _forward(key: str, arrays: Sequence[Tensor], rows: int, wanted: list[int]) -
 def _forward_shapes(
     key: str, arrays: Sequence[Tensor], rows: int, wanted: list[int]
 ) -> list[Tensor]:
-    chain = chain_of(key)
+    chain = build(key, Chain)
     dtype = next(slot.dtype for slot in chain.slots if slot.per_row)
     made = [(shape_of(chain.slots[i], rows), chain.slots[i].dtype) for i in chain.outputs]
     made.append(((fusion.most_saved(chain, rows) if wanted else 0,), dtype))
@@ -94,7 +87,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
 
 
 def _differentiate(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Any, ...]:
-    chain, (saved, *arrays) = chain_of(ctx.key), ctx.saved_tensors
+    chain, (saved, *arrays) = build(ctx.key, Chain), ctx.saved_tensors
     seeds = {i: g for i, g in zip(chain.outputs, gradients, strict=False) if g is not None}
     wanted = [i for i in chain.inputs if ctx.needs_input_grad[1][i]]
     # A graph may be run on other arrays that need gradients than those that it was traced on.

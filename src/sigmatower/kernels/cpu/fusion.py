@@ -41,7 +41,6 @@ class Profile:
         slots = [slot for slot in chain.slots if slot.per_row]
         steps = [step for step in chain.steps if chain.slots[step.output].per_row]
         computing = [step for step in steps if isinstance(step.op, Apply | Linear)]
-        layers = [step.op for step in steps if isinstance(step.op, Linear)]
         applied = [step for step in steps if isinstance(step.op, Apply)]
         dtypes = {slot.dtype for slot in slots}
         self._work = sum(_work(chain, step) for step in steps)
@@ -63,7 +62,7 @@ class Profile:
             self.reason = "only float32 and float64 are fused"
         elif len(dtypes) > 1:
             self.reason = "it mixes float32 and float64"
-        elif any(layer.inputs * layer.outputs > _LARGEST_LAYER for layer in layers):
+        elif any((s.size or 1) * s.width > _LARGEST_LAYER for s in chain.slots if not s.per_row):
             self.reason = "a layer this wide is left to BLAS"
         elif max(sizes + [_work(chain, step) // 8 for step in applied]) > _LARGEST_ROW:
             self.reason = "one point's values are too many for the cache"

@@ -172,7 +172,8 @@ def _gather(index: NDArray[np.int64], given: Sequence[View], slot: Slot) -> View
     sources = np.searchsorted(starts, distinct, "right") - 1
     first, zeros = given[int(sources[-1])], bool(sources[0] < 0)
     alone = all(given[i].buffer is first.buffer for i in np.unique(sources[sources >= 0]))
-    if alone and (slot.per_row or not zeros):
+    # The gradient of a shared buffer is summed whole, so a small part of one is better copied.
+    if alone and (slot.per_row or not (zeros or 8 * len(distinct) < first.buffer.slot.width)):
         first.buffer.padded |= zeros
         zero = np.array([first.buffer.elements], np.int32)
         return first._replace(at=np.concatenate([*(view.at for view in given), zero])[index])

@@ -42,6 +42,8 @@ class Program(Keyed):
         self.values = [value for result in self.results for value in result.values]
         #: Whether it must be computed in float64 even for a float32 result.
         self.needs_double = False
+        #: The operands that it reads.
+        self.used: set[int] = set()
         if (
             not (self.results and all(r.values for r in self.results))
             or min(self.sizes, default=0) < 0
@@ -52,6 +54,7 @@ class Program(Keyed):
                 self.needs_double |= value.data[1] > HIGHEST_SINGLE_PRECISION_ORDER
             elif value.op == "operand":
                 index, component = value.data
+                self.used.add(index)
                 if not (0 <= index < len(self.sizes) and 0 <= component < (self.sizes[index] or 1)):
                     raise ValueError(
                         f"it reads component {component} of operand {index}, but the operands' "

@@ -24,7 +24,7 @@ from sigmatower.kernels.cpu.forward import (
 )
 from sigmatower.kernels.cpu.machine import HOST
 from sigmatower.kernels.cpu.tiles import LANES, TILE, Write
-from sigmatower.kernels.cpu.views import Buffer, Map, Product, View, copying, used
+from sigmatower.kernels.cpu.views import Buffer, Map, Product, View, copying
 from sigmatower.program import programs
 from sigmatower.program.programs import Program
 from sigmatower.program.values import walk
@@ -182,7 +182,7 @@ class Backward(Forward):
 
     def reverse_map(self, step: Map, gradient: Lines) -> None:
         buffer = step.result.buffer
-        wanted = tuple(i for i in used(step.program) if step.operands[i].buffer in self.active)
+        wanted = tuple(i for i in sorted(step.program.used) if step.operands[i].buffer in self.active)
         if not wanted:
             return
         program = programs.careful(step.program) if self.careful else step.program

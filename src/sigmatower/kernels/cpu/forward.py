@@ -14,7 +14,7 @@ from sigmatower.kernels.cpu import moves, tiles
 from sigmatower.kernels.cpu.calls import Calls, Scratch, Word
 from sigmatower.kernels.cpu.machine import HOST
 from sigmatower.kernels.cpu.tiles import TILE, Write
-from sigmatower.kernels.cpu.views import Buffer, Map, Product, View, copy, lower, used
+from sigmatower.kernels.cpu.views import Buffer, Map, Product, View, copy, lower
 from sigmatower.program.programs import Program
 from sigmatower.program.values import walk
 
@@ -138,7 +138,7 @@ class Forward:
         writes, written = zip(*results, strict=True)
         unread = written[0]._replace(start=Word("zero"), kind=TILE)
         arrays = [
-            unread if i not in used(program) else self.value(x) if isinstance(x, View) else x
+            unread if i not in program.used else self.value(x) if isinstance(x, View) else x
             for i, x in enumerate(operands)
         ] + list(written)
         kinds = tuple(lines.kind for lines in arrays)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from sigmatower.kernels.chain import Apply, Chain, Gather, Linear, Slot
 from sigmatower.program.programs import Program, Result, operand
 from sigmatower.program.recipes import recipe
-from sigmatower.program.values import constant, in_order
+from sigmatower.program.values import constant
 
 
 @dataclass(eq=False)
@@ -75,7 +75,7 @@ class Map(NamedTuple):
 
     @property
     def sources(self) -> list[Buffer]:
-        return [self.operands[i].buffer for i in used(self.program)]
+        return [self.operands[i].buffer for i in sorted(self.program.used)]
 
 
 class Product(NamedTuple):
@@ -88,12 +88,6 @@ class Product(NamedTuple):
     @property
     def sources(self) -> list[Buffer]:
         return [self.x.buffer, self.weight.buffer]
-
-
-@functools.lru_cache(256)
-def used(program: Program) -> list[int]:
-    """The operands that a program reads."""
-    return sorted({value.data[0] for value in in_order(program.values) if value.op == "operand"})
 
 
 @recipe

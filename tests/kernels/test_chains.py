@@ -76,7 +76,7 @@ def test_each_rows_own_gradients(seed, guarded):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize(("runs", "inputs", "outputs"), [(1, 37, 70), (3, 100, 91), (7, 9, 4)])
+@pytest.mark.parametrize(("runs", "inputs", "outputs"), [(1, 37, 70), (3, 290, 131), (7, 9, 4)])
 def test_wide_layers_and_layers_on_runs(runs, inputs, outputs, transposed, guarded):
     b = Builder("float32")
     x, weight = b.input(2, runs * inputs, True), b.input(0, inputs * outputs, False)

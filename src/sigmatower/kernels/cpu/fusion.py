@@ -13,14 +13,14 @@ from sigmatower.kernels.cpu.forward import Forward, padded
 from sigmatower.kernels.cpu.machine import HOST
 from sigmatower.kernels.cpu.views import Buffer, lower
 
-# The weights of the widest layer that is fused. The gain over BLAS falls from 2.7x at width 256 to
-# 1.3x here, while every thread needs its own copy of the gradient.
-_LARGEST_LAYER = 2048 * 2048
+# The weights of the widest layer that is fused. With AVX2, BLAS is as fast at width 1024 and a
+# quarter faster at 2048, while every thread needs its own copy of the gradient.
+_LARGEST_LAYER = 1 << 21
 # The most elements in one row of a step. A tile of more lies far outside the cache.
 _LARGEST_ROW = 1 << 20
 # From this much work in a row, the idle lanes beside a few rows cost more than fusion saves.
 _HEAVY_ROW = 1 << 19
-# Elements from which a lone elementwise step is quicker where its arrays lie than through tiles.
+# Elements from which a step or two are quicker where their arrays lie than through tiles.
 _LARGE_STEP = 1 << 14
 # Shared steps run on one lane, so from this much work an array library is quicker.
 _HEAVY_SHARED = 1 << 16
@@ -45,9 +45,9 @@ class Profile:
         dtypes = {slot.dtype for slot in slots}
         self._work = sum(_work(chain, step) for step in steps)
         shared = sum(_work(chain, step) for step in chain.steps) - self._work
-        self._lone = len(computing) < 2 and all(
-            isinstance(s.op, Apply) and not s.op.axes for s in computing
-        )
+        widest = max([0, *((s.size or 1) * s.width for s in chain.slots[: len(chain.inputs)] if s.per_row)])
+        plain = all(isinstance(step.op, Apply) and not step.op.axes for step in computing)
+        self._light = (len(computing) < 2 and plain) or (widest > _LARGE_STEP and self._work < 4 * widest)
         self._lanes = HOST.lanes("float64" in dtypes)
         #: Whether the steps with no rows are better run apart; see `chain.split`.
         self.heavy_shared = shared > _HEAVY_SHARED
@@ -77,8 +77,8 @@ class Profile:
             return self.reason or "no points"
         if 4 * rows <= self._lanes and self._work > _HEAVY_ROW:
             return "too few points to fill a vector"
-        if self._lone and rows * self._work > _LARGE_STEP:
-            return "there is only one step"
+        if self._light and rows * self._work > _LARGE_STEP:
+            return "too little work to pay for moving the values into tiles"
         return ""
 
 

@@ -62,25 +62,29 @@ def product(
     """C = A·B or C += A·B, in blocks of `lines` × `vectors` that stay in registers.
 
     Arguments: A and its strides down and along; B and its table; C and its table; blocks down and
-    across; the length of the sum; the number of such products, and C's lines in each; and memory
-    to prefetch, with the bytes for each block.
+    across; the length of the sum; the number of such products, and B's and C's lines in each; and
+    memory to prefetch, with the bytes for each block.
     """
     f = Function()
     v, width = Vectors(f, target, double), target.vector_bytes
     a, a_down, a_along = f.word(0, "ptr"), f.word(1), f.word(2)
     b, b_tables, c, c_tables = (f.word(i, "ptr") for i in range(3, 7))
-    down, across, length, runs, height = (f.word(i) for i in range(7, 12))
+    down, across, length, runs, depth, height = (f.word(i) for i in range(7, 13))
     block = [(i, j) for i in range(lines) for j in range(vectors)]
-    ahead = f.variable("ptr", f.word(12, "ptr"))
+    ahead = f.variable("ptr", f.word(13, "ptr"))
     with f.loop(0, runs) as run, f.loop(0, across) as n, f.loop(0, down) as m:
-        _read_ahead(f, ahead, f.word(13))
+        _read_ahead(f, ahead, f.word(14))
         top = f.mul(m, lines)
         a_lines = [at(f, a, (f.add(top, i), a_down)) for i in range(lines)]
         panel, b_table = (
             at(f, b, (n, vectors * width)),
-            f.offset(b_tables, f.mul(run, length), "i32"),
+            f.offset(b_tables, f.mul(run, depth), "i32"),
         )
         sums = {key: f.variable(v.type, "zeroinitializer") for key in block}
+        corner, first = at(f, c, (n, vectors * width)), f.add(f.mul(run, height), top)
+        for i in range(lines * add):  # a wide layer's gradient is far from the cache
+            for offset in range(0, vectors * width, 64):
+                prefetch(f, f.offset(line(f, corner, c_tables, f.add(first, i)), offset, "i8"))
         with f.loop(0, length) as k:
             b_line = line(f, panel, b_table, k)
             right = [v.load(f.offset(b_line, j, v.type)) for j in range(vectors)]
@@ -88,7 +92,6 @@ def product(
                 left = v.broadcast(at(f, a_lines[i], (k, a_along)))
                 for j in range(vectors):
                     sums[i, j].set(_term(v, left, right[j], sums[i, j].get(), careful))
-        corner, first = at(f, c, (n, vectors * width)), f.add(f.mul(run, height), top)
         for i in range(lines):
             c_line = line(f, corner, c_tables, f.add(first, i))
             for j in range(vectors):

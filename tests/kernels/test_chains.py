@@ -2,6 +2,7 @@
 
 import math
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -160,6 +161,16 @@ def test_a_weight_changed_before_the_backward_pass_is_an_error(change):
     change(arrays[3])
     with pytest.raises(RuntimeError, match=r"replaced|freed|inplace"):
         loss.backward()
+
+
+def test_a_loss_keeps_no_array_after_its_backward_pass():
+    chain, _ = network()
+    arrays = [2 * x for x in trainable(chain, 5)]
+    loss = chains.run(chain, arrays, 5)[0].sum()
+    storages = [weakref.ref(x.untyped_storage()) for x in arrays]
+    del arrays
+    loss.backward()
+    assert not any(storage() is not None for storage in storages)
 
 
 @RUNNERS

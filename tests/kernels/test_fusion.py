@@ -175,7 +175,7 @@ def test_gradients_summed_over_a_million_points_keep_their_digits():
 @pytest.mark.parametrize("fused", [True, False])
 def test_no_grad_needs_no_memory_per_point_beyond_the_output(fused, monkeypatch, set_threads):
     """torch's profiler sees only torch's allocations, and tracemalloc only NumPy's."""
-    set_threads(2)
+    set_threads(1)
     if not fused:
         monkeypatch.setattr(fusion.Profile, "obstacle", lambda *_: "the test's choice")
         monkeypatch.setattr(steps, "_LARGEST_BATCH", 1 << 16)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -82,7 +83,8 @@ class _Fused(_SingleLevelFunction):
     def forward(ctx: Any, call: Launch, *arrays: Tensor) -> tuple[Tensor, ...]:
         saved = call.new_saved(call.saved)
         ctx.call = call
-        ctx.storages = [(i, arrays[i], arrays[i].untyped_storage()) for i in call.shared]
+        # Weakly, since a loss may be kept long after its backward pass.
+        ctx.storages = [(i, ref(arrays[i]), ref(arrays[i].untyped_storage())) for i in call.shared]
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(saved, *arrays)
         return tuple(call.forward(saved.data_ptr(), arrays))
@@ -91,7 +93,7 @@ class _Fused(_SingleLevelFunction):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         call, (saved, *arrays) = ctx.call, ctx.saved_tensors
         for i, weight, storage in ctx.storages:
-            if arrays[i] is weight and weight.untyped_storage() is not storage:
+            if arrays[i] is weight() and arrays[i].untyped_storage() is not storage():
                 raise RuntimeError(
                     "a weight was replaced between the forward and the backward pass: through "
                     "`.data`, by `vector_to_parameters`, or by converting its module. Call "

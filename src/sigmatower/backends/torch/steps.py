@@ -122,7 +122,7 @@ def _index(selection: Selection, device: torch.device) -> Tensor:
     """A trace has its own tensors, which must not outlive it."""
     return (
         torch.tensor(selection.index, device=device)
-        if is_traced() or torch.jit.is_tracing()
+        if is_traced() or torch._C._get_tracing_state()
         else _kept_index(selection, device)
     )
 

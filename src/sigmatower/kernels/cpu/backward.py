@@ -182,7 +182,9 @@ class Backward(Forward):
 
     def reverse_map(self, step: Map, gradient: Lines) -> None:
         buffer = step.result.buffer
-        wanted = tuple(i for i in sorted(step.program.used) if step.operands[i].buffer in self.active)
+        wanted = tuple(
+            i for i in sorted(step.program.used) if step.operands[i].buffer in self.active
+        )
         if not wanted:
             return
         program = programs.careful(step.program) if self.careful else step.program

@@ -45,9 +45,13 @@ class Profile:
         dtypes = {slot.dtype for slot in slots}
         self._work = sum(_work(chain, step) for step in steps)
         shared = sum(_work(chain, step) for step in chain.steps) - self._work
-        widest = max([0, *((s.size or 1) * s.width for s in chain.slots[: len(chain.inputs)] if s.per_row)])
+        widest = max(
+            [0, *((s.size or 1) * s.width for s in chain.slots[: len(chain.inputs)] if s.per_row)]
+        )
         plain = all(isinstance(step.op, Apply) and not step.op.axes for step in computing)
-        self._light = (len(computing) < 2 and plain) or (widest > _LARGE_STEP and self._work < 4 * widest)
+        self._light = (len(computing) < 2 and plain) or (
+            widest > _LARGE_STEP and self._work < 4 * widest
+        )
         self._lanes = HOST.lanes("float64" in dtypes)
         #: Whether the steps with no rows are better run apart; see `chain.split`.
         self.heavy_shared = shared > _HEAVY_SHARED

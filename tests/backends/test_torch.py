@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import sigmatower as st
-from sigmatower.backends.torch import launch
+from sigmatower.backends.torch import aten, op
 from sigmatower.torch import decompositions
 
 TANH = st.get_activation("tanh")
@@ -179,7 +179,7 @@ def test_a_device_with_no_kernel():
     y = TANH.tower(torch.empty(2, 5, device="meta", dtype=torch.float16), 3)
     assert (y.shape, y.dtype, y.device.type) == ((4, 2, 5), torch.float16, "meta")
     z = points(7)
-    assert_close(launch.as_aten("tower(tanh, 3)", [z])[0], TANH.tower(z, 3))
+    assert_close(aten.as_aten("tower(tanh, 3)", [z])[0], TANH.tower(z, 3))
 
 
 def test_a_default_device_does_not_move_the_result():
@@ -249,3 +249,18 @@ def test_integers_become_the_default_dtype(dtype):
 def test_bad_tensors(z, cause):
     with pytest.raises((TypeError, NotImplementedError), match=f"(?i){cause}"):
         st.sigmoid(z)
+
+
+def test_a_remembered_plan_serves_only_the_same_call():
+    """Each of these follows a plain call of the same shape, whose plan would be wrong for it."""
+    z = torch.linspace(-2, 2, 9).view(3, 3)
+    true = st.tanh_act(z)
+    assert torch.equal(st.tanh_act(z._neg_view()), -true)
+    assert torch.equal(op.run("derivative(tanh, 0)", [z.T])[0], true.T)
+    assert st.tanh_act(z.double()).dtype == torch.float64
+    assert st.tanh_act(z.to("meta")).is_meta
+    assert not st.tanh_act(torch._efficientzerotensor(3, 3)).any()
+    assert torch.equal(torch.vmap(st.tanh_act)(z.expand(2, 3, 3))[1], true)
+    for before_dispatch in (False, True):
+        graph = make_fx(st.tanh_act, pre_dispatch=before_dispatch)(z)
+        assert torch.equal(graph(-z), -true)

@@ -6,7 +6,7 @@ import torch
 
 import sigmatower as st
 from sigmatower.backends.torch import as_operand
-from sigmatower.backends.torch.launch import as_aten
+from sigmatower.backends.torch.aten import as_aten
 from sigmatower.dictionary.tempered import make_soft_leaky_relu_spec, make_swish_spec
 from tests import reference
 

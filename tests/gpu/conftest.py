@@ -1,6 +1,7 @@
 """The kernels run on the GPU if there is one, and otherwise in Triton's interpreter."""
 
 import contextlib
+import warnings
 
 import pytest
 import torch
@@ -25,9 +26,11 @@ def kernels(device):
             patch.setattr(cuda, "enabled", True)
             if device == "cpu":
                 interpreter.install(patch)
-            sources, find = [], cuda._kernel
-            patch.setattr(cuda, "_kernel", lambda s, *rest: sources.append(s) or find(s, *rest))
-            yield sources
+            sources, find = [], cuda._verdicts
+            patch.setattr(cuda, "_verdicts", lambda source: sources.append(source) or find(source))
+            with warnings.catch_warnings():  # the portable path must not stand in unnoticed
+                warnings.filterwarnings("error", "a Triton kernel")
+                yield sources
         assert sources, "no kernel ran"
 
     return running

@@ -85,8 +85,9 @@ kernel = functools.cache(Kernel)
 
 
 def install(patch):
+    patch.setattr(op, "_cpu_plan", lambda *call: None)
     patch.setattr(op, "_launch", cuda.on_triton)
-    patch.setattr(cuda, "_kernel", lambda source, device: kernel(source))
+    patch.setattr(cuda, "_kernel", kernel)
     patch.setattr(chains, "obstacle", lambda *call: "on a GPU")
     patch.setattr(builder, "create_fma", fma)
     patch.setattr(builder, "create_masked_load", within_extents(builder.create_masked_load, 1))

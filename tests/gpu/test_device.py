@@ -1,18 +1,18 @@
 """What a GPU asks beyond right arithmetic. Without one, each test goes as far as the CPU allows."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib.util
-import subprocess
-import sys
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import sigmatower as st
-from sigmatower.backends.torch import cuda, op
-from sigmatower.torch import OMBU, OperatorBlock, use_triton
+from sigmatower.backends.torch import aten, cuda, op
+from sigmatower.torch import OMBU, Activation, OperatorBlock, use_triton
 from tests.gpu.cases import assert_close, assert_identical, burgers, network, random_values
 
 on_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -36,7 +36,7 @@ def training_step(device):
 
 @pytest.fixture(params=["triton", "portable"])
 def either_path(request, kernels, device):
-    """Runs the test's tensors on the kernels, and again on the default path."""
+    """Runs the test's tensors on the kernels, and again on the portable path."""
     if request.param == "triton":
         return kernels
     return functools.partial(portable, device)
@@ -45,7 +45,9 @@ def either_path(request, kernels, device):
 @contextlib.contextmanager
 def portable(device):
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cuda, "enabled", False)
         if device == "cpu":
+            patch.setattr(op, "_cpu_plan", lambda *call: None)
             patch.setattr(op, "_launch", cuda.on_cuda)
         yield
 
@@ -211,36 +213,99 @@ def test_the_dispatcher_reaches_the_kernels(kernels):
     assert_close([found], [TANH.derivative(z)])
 
 
-def test_the_portable_path_copies_nothing_between_devices():
+class Watch(TorchDispatchMode):
     """The meta device stands for a GPU. To read one of its tensors is an error too."""
-    seen = []
 
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            result = function(*args, **kwargs or {})
-            if function in (torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default):
-                seen.append(len({x.device for x in (*args, result) if torch.is_tensor(x)}))
-            return result
+    def __init__(self):
+        super().__init__()
+        self.launches, self.dtypes = [], set()
 
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        tensors = [x for x in tree_leaves((args, result)) if torch.is_tensor(x)]
+        if function in (torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default):
+            assert len({x.device for x in tensors}) == 1
+        self.dtypes |= {x.dtype for x in tensors if x.is_meta}
+        if any(x.is_meta for x in tensors) and not function.is_view:
+            self.launches.append(function.overloadpacket.__name__)
+        return result
+
+
+def test_on_the_portable_path_a_constant_costs_no_launch_and_no_copy():
     z, tau = torch.empty(5, device="meta"), torch.tensor(0.3, dtype=torch.float64)
-    with Watch():
-        for key, operands in [("tower(huber, 2)", [z, tau]), ("tower(gelu, 3)", [z])]:
-            assert cuda.on_cuda(key, operands)[0].is_meta
-    assert set(seen) == {1}
+    for _ in ("first", "again"):
+        with Watch() as huber:
+            assert cuda.on_cuda("derivative(huber, 1)", [z, tau])[0].is_meta
+        with Watch() as gelu:
+            assert cuda.on_cuda("tower(gelu, 3)", [z])[0].is_meta
+    assert huber.launches[:4] == ["lt", "where", "lt", "where"] and len(huber.launches) == 5
+    assert "full" not in gelu.launches
     assert all(y.is_meta for y in training_step("meta")[1]())
 
 
-def test_the_switch_is_off_by_default_and_imports_nothing():
-    script = """if True:
-        import sys, torch, sigmatower.torch as s
-        from sigmatower.backends.torch import cuda
-        s.OMBU(2)(torch.ones(2))
-        print(cuda.enabled, "triton" in sys.modules)
-    """
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False False\n"
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Activation("softabs"),
+        lambda: Activation("snake", learnable=True),
+        lambda: OMBU(3, 3, "gelu"),
+        lambda: OMBU(3, 5, "tanh", init_delta=0.01),
+        lambda: OperatorBlock("band", "huber", 3),
+    ],
+)
+def test_float32_makes_no_float64_on_the_device(make, monkeypatch):
+    """Apple's GPUs have none."""
+    monkeypatch.setattr(op, "_cpu_plan", lambda *call: None)
+    monkeypatch.setattr(op, "_launch", aten.as_aten)
+    monkeypatch.setattr(op, "is_plain", lambda *given: True)
+    module, z = make().to("meta"), torch.empty(4, 3, device="meta", requires_grad=True)
+    with torch.device("meta"), Watch() as watch:
+        module(z).sum().backward()
+    assert watch.dtypes <= {torch.float32, torch.bool} and len(watch.launches) > 10
+
+
+def off_by_a_little(source):
+    body = [line.replace("tl.fma(", "1.0001 * tl.fma(") for line in source.body]
+    return dataclasses.replace(source, body=body)
+
+
+def sums_one_turn(source):
+    body = [line.replace("start += stride", "start += total") for line in source.body]
+    return dataclasses.replace(source, body=body)
+
+
+def wrong_if_unaligned(source):
+    split = source.body.index("else:")
+    body = source.body[:split] + off_by_a_little(source).body[split:]
+    return dataclasses.replace(source, body=body)
+
+
+def does_not_compile(source):
+    return dataclasses.replace(source, body=["tl.no_such_function()"])
+
+
+@pytest.mark.parametrize(
+    "damage", [off_by_a_little, sums_one_turn, wrong_if_unaligned, does_not_compile]
+)
+def test_a_broken_kernel_is_not_used(kernels, device, damage, monkeypatch):
+    key = "vjp(derivative(soft_step, 0), (0, 1), (0,))"
+    operands = [random_values(300, 5), torch.ones(5), random_values(300, 5).flip(0)]
+    monkeypatch.setattr(cuda, "_verdicts", functools.cache(lambda source: {}))
+    with kernels(), pytest.MonkeyPatch.context() as patch, pytest.warns(RuntimeWarning) as caught:
+        build = cuda._kernel
+        patch.setattr(cuda, "_kernel", lambda source: build(damage(source)))
+        found = [op.run(key, [x.to(device) for x in operands]) for _ in range(2)]
+    assert len(caught) == 1 and "failed its check" in str(caught[0].message)
+    for results in found:
+        assert_close(results, op.run(key, operands), 16)
+
+
+def test_the_kernels_are_the_default_where_triton_is_installed():
+    assert cuda.enabled == (importlib.util.find_spec("triton") is not None)
 
 
 def test_the_switch_names_the_missing_package(monkeypatch):
+    monkeypatch.setattr(cuda, "enabled", True)
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(ModuleNotFoundError, match="pip install triton"):
         use_triton()

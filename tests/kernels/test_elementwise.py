@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import sigmatower as st
-from sigmatower.backends.torch import launch
+from sigmatower.backends.torch import aten, launch
 from sigmatower.backends.torch.op import run
 from sigmatower.program.programs import Program, Result, operands
 from sigmatower.program.recipes import recipe
@@ -54,7 +54,7 @@ def test_the_portable_path_gives_the_same_gradients():
     for seed in range(15):
         inputs = [x.detach() for x in random_operands(seed)]
         inputs += [y.cos() for y in sample_in_torch(*inputs)]
-        assert_close(launch.as_aten(key, inputs), launch.on_cpu(key, inputs), rtol=1e-10, atol=1e-9)
+        assert_close(aten.as_aten(key, inputs), launch.on_cpu(key, inputs), rtol=1e-10, atol=1e-9)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])

@@ -80,6 +80,19 @@ def test_value_and_gradients_are_those_of_the_sum(base, axis):
         scrambled(unit)
 
 
+@pytest.mark.parametrize("shape", [(3,), (1, 3), (0, 3), (7, 3), (9000, 3), (7, 1)], ids=str)
+@pytest.mark.parametrize("again", [False, True])
+def test_gradients_at_every_size(shape, again):
+    unit = scrambled(OMBU(shape[-1], 3, "tanh", learnable_signs=True, dtype=torch.float64))
+    z = torch.randn(shape, dtype=torch.float64, requires_grad=True)
+    expected, inputs = (
+        (unit.signs * (z[..., None] + unit.biases).tanh()).sum(-1),
+        [z, unit.biases, unit.signs],
+    )
+    found = [torch.autograd.grad(y.sum(), inputs, create_graph=again) for y in (unit(z), expected)]
+    torch.testing.assert_close(*found)
+
+
 @pytest.mark.parametrize("K", [2, 3, 4, 7])
 @pytest.mark.parametrize("base", ["sigmoid", "relu", OWN_TANH], ids=str)
 def test_adam_separates_all_biases(base, K):

@@ -16,6 +16,8 @@ from sigmatower.program.programs import operand
 from sigmatower.program.recipes import recipe
 from sigmatower.program.serial import Serial, deserialise, serialise
 from sigmatower.program.values import (
+    CONDITIONS,
+    CONDITIONS_TAKEN,
     ONE,
     ZERO,
     Value,
@@ -30,8 +32,7 @@ from sigmatower.program.values import (
 (VARIABLE,) = operand(0)
 
 _POLYNOMIAL = {"operand", "constant", "add", "neg", "mul", "fma"}
-_CONDITIONS = PIECEWISE_CONSTANT - {"round"}
-_SUPPORTED = _POLYNOMIAL | _CONDITIONS | {"div", "sqrt", "abs", "select", "call"}
+_SUPPORTED = _POLYNOMIAL | CONDITIONS | {"div", "sqrt", "abs", "select", "call"}
 
 
 class Derivatives:
@@ -170,10 +171,10 @@ def _with_numeric_conditions(root: Value) -> Value:
     found: dict[Value, Value] = {}
 
     def number(value: Value) -> Value:
-        return select(found[value], 1, 0) if value.op in _CONDITIONS else found[value]
+        return select(found[value], 1, 0) if value.op in CONDITIONS else found[value]
 
     for value in in_order([root]):
-        conditions = {"select": 1, "not": 1, "and": 2, "or": 2}.get(value.op, 0)
+        conditions = CONDITIONS_TAKEN.get(value.op, 0)
         args = [*(found[a] for a in value.args[:conditions]), *map(number, value.args[conditions:])]
         found[value] = node(value.op, *args, data=value.data)
     return number(root)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from sigmatower.program.formula import lower
 from sigmatower.program.programs import Program
 from sigmatower.program.values import Value, in_order
@@ -52,27 +54,48 @@ def run(
 ) -> list[Any]:
     """The results in the broadcast shape, before any sum. `arrays` have the working precision.
 
+    An array may be a NumPy scalar. What depends only on those and on constants is computed on the
+    host, and goes through `constant` when it meets an array.
+
     A framework that fuses operations gives `pow2`, the exact 2ᵏ for whole k. Then exp, expm1 and
     tanh share one inline polynomial, which under XLA takes a quarter less time than its own three.
     """
     natives = NATIVES - {"exp", "expm1", "tanh"} if pow2 else NATIVES
     steps, outputs = _steps(program, double, natives)
     operators = {**_OPERATORS, "pow2": pow2}
+    number = np.float64 if double else np.float32
     found: dict[Value, Any] = {}
-    for value, dead in steps:
+
+    @functools.cache
+    def array(value: Value) -> Any:
+        x = constant(float(found[value]))
+        return x > 0 if isinstance(found[value], np.bool_) else x
+
+    def operand(value: Value) -> Any:
+        return array(value) if isinstance(found[value], np.generic) else found[value]
+
+    def step(value: Value) -> Any:
         if value.op == "constant":
-            found[value] = constant(value.data)
-        elif value.op == "operand":
+            return number(value.data)
+        if value.op == "operand":
             index, component = value.data
-            found[value] = arrays[index][component] if program.sizes[index] else arrays[index]
-        else:
-            apply = operators.get(value.op) or getattr(namespace, _RENAMED.get(value.op, value.op))
-            found[value] = apply(*(found[arg] for arg in value.args))
-        for arg in dead:
-            del found[arg]
+            x = arrays[index][component] if program.sizes[index] else arrays[index]
+            return number(x) if isinstance(x, np.generic) else x
+        name, args = _RENAMED.get(value.op, value.op), [found[arg] for arg in value.args]
+        if name == "where" and isinstance(args[0], np.generic):
+            return args[1] if args[0] else args[2]
+        if name != "pow2" and all(isinstance(x, np.generic) for x in args):
+            return (operators.get(name) or getattr(np, name))(*args)
+        return (operators.get(name) or getattr(namespace, name))(*map(operand, value.args))
+
+    with np.errstate(all="ignore"):
+        for value, dead in steps:
+            found[value] = step(value)
+            for arg in dead:
+                del found[arg]
     shapes = (a.shape[bool(size) :] for a, size in zip(arrays, program.sizes, strict=True))
     shape = namespace.broadcast_shapes(*shapes)
-    columns = (namespace.broadcast_to(found[value], shape) for value in outputs)
+    columns = (namespace.broadcast_to(operand(value), shape) for value in outputs)
     return [
         namespace.stack([next(columns) for _ in result.values]) if result.stacked else next(columns)
         for result in program.results

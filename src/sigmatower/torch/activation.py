@@ -8,6 +8,9 @@ import torch
 from torch import Tensor, fx, nn
 
 from sigmatower import backends
+from sigmatower.backends.torch import evaluate
+from sigmatower.backends.torch.launch import Turned
+from sigmatower.backends.torch.op import transposed
 from sigmatower.core import ActivationSpec, get_activation, is_registered
 from sigmatower.core.ranges import in_use
 from sigmatower.dictionary.arguments import (
@@ -17,6 +20,7 @@ from sigmatower.dictionary.arguments import (
     require_channels,
     whole,
 )
+from sigmatower.program.formula import Formula
 
 _INPUTS = Tensor, backends.Lifted
 
@@ -35,6 +39,11 @@ class Elementwise(nn.Module):
 
     def evaluate(self, z: Tensor) -> Any:
         raise NotImplementedError
+
+    def own(self, name: str) -> Any:
+        """A parameter or buffer. `getattr` finds one only after a failed look-up, which is slow."""
+        found = self._parameters.get(name, self._buffers.get(name))
+        return getattr(self, name) if found is None else found
 
     def checked(self, z: Any) -> Any:
         if not isinstance(z, _INPUTS):
@@ -95,7 +104,7 @@ class Activation(Elementwise):
         """The formula's parameters, ready to broadcast against an input of this shape."""
         if not self.declared.parameters:
             return []
-        values = [getattr(self, name) for name in self.declared.parameters]
+        values = [self.own(name) for name in self.declared.parameters]
         return [
             per_channel(v, shape, axis) if isinstance(v, Tensor) and v.ndim == 1 else v
             for v in values
@@ -111,7 +120,7 @@ class Activation(Elementwise):
         if spec.formula is None:
             return spec.forward(z)
         arguments = self.arguments(getattr(z, "shape", ()), self.channel_axis)
-        return backends.derivative(spec.formula, 0, z, arguments)
+        return apply(spec.formula, z, arguments)
 
     def extra_repr(self) -> str:
         numbers = (f"{k}={v}" for k, v in vars(self).items() if k in self.declared.parameters)
@@ -132,6 +141,13 @@ class Activation(Elementwise):
         vars(self).update(state, declared=get_activation(state["declared"]))
 
 
+def apply(formula: Formula, z: Tensor, parameters: list[Any], turned: Turned = ()) -> Any:
+    """A formula's value, by the shortest way for an ordinary tensor. In `turned`, z counts as 0."""
+    if type(z) is Tensor:
+        return evaluate(f"derivative({formula.key}, 0)", z, parameters, turned)
+    return backends.derivative(formula, 0, z, transposed([z, *parameters], turned)[1:])
+
+
 def as_module(base: str | ActivationSpec | Activation, channels: int, **factory: Any) -> Activation:
     """The base of a unit or block with this many channels."""
     module = base if isinstance(base, Activation) else Activation(base, **factory)
@@ -147,5 +163,6 @@ def limits_of(dtype: torch.dtype | None) -> torch.finfo:
 
 def hold(module: nn.Module, name: str, start: Array, learnable: bool, **factory: Any) -> None:
     """Give the module a parameter, or a buffer under the same key."""
-    tensor = torch.empty(start.shape, **factory).copy_(torch.from_numpy(start))
+    tensor = torch.empty(start.shape, **factory)
+    tensor.copy_(torch.from_numpy(start).to(tensor.dtype))  # the device may have no float64
     setattr(module, name, nn.Parameter(tensor) if learnable else nn.Buffer(tensor))

@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sigmatower import backends
 from sigmatower.core.spec import ActivationSpec
 from sigmatower.dictionary.arguments import WINDOWS, own_order, per_channel, start_block, whole
 from sigmatower.torch import quadrature
-from sigmatower.torch.activation import Activation, Elementwise, as_module, hold, limits_of
+from sigmatower.torch.activation import Activation, Elementwise, apply, as_module, hold, limits_of
 from sigmatower.torch.precision import in_double, plus, result_dtype
 
 
@@ -55,13 +54,14 @@ class OperatorBlock(Elementwise):
         return self.base.spec
 
     def evaluate(self, z: Tensor) -> Any:
-        axis, base, shape = self.channel_axis, self.base, z.shape
-        own = [per_channel(self.bias, shape, axis)]
+        base: Any = self._modules["base"]
+        axis, shape = self.channel_axis, z.shape
+        own = [per_channel(self.own("bias"), shape, axis)]
         if self.op in WINDOWS:
-            own.append(per_channel(self.width, shape, axis))
+            own.append(per_channel(self.own("width"), shape, axis))
         spec = base.declared
         if self._formula:
-            y = backends.derivative(self._formula, 0, z, own + base.arguments(shape, axis))
+            y = apply(self._formula, z, own + base.arguments(shape, axis))
             return y + self._numerically(z, *own) if self._numeric else y
         if self.op in WINDOWS:
             return self._numerically(z, *own)

@@ -15,6 +15,7 @@ from numpy.polynomial import chebyshev
 from torch import Tensor
 
 from sigmatower import backends
+from sigmatower.backends.torch.onnx import full
 from sigmatower.core.choosing import has_order
 from sigmatower.core.spec import ActivationSpec
 from sigmatower.dictionary.arguments import own_order
@@ -24,6 +25,7 @@ from sigmatower.program.recipes import build
 _DEGREE = 16
 _PANELS_AT_ONCE = 4096  # their values stay in cache
 _MOST_PANELS = 1 << 22
+_FIXED_PANELS = 32
 # Made here, where torch.compile does not trace NumPy.
 _FIVE_POINTS, _SIXTEEN_POINTS = gauss_legendre(5), gauss_legendre(16)
 
@@ -83,6 +85,18 @@ def _of_formula(key: str, centre: Tensor, width: Tensor, eps: float) -> Tensor:
     return integrate(f, centre, width, eps).contiguous()
 
 
+def _by_a_fixed_rule(f: Callable[[Tensor], Tensor], centre: Tensor, width: Tensor) -> Tensor:
+    """For ONNX, which gets no loop: a Gauss rule on each of some equal panels."""
+    columns = zip(*_SIXTEEN_POINTS, strict=True)
+    nodes, weights = (
+        torch.stack([full((), x, centre.dtype, centre.device) for x in xs]) for xs in columns
+    )
+    panels = torch.arange(_FIXED_PANELS, dtype=centre.dtype, device=centre.device)
+    places = (panels[:, None] + nodes) / _FIXED_PANELS - 0.5
+    values = f(centre[..., None, None] + width[..., None, None] * places)
+    return width * (values * weights).sum((-2, -1)) / _FIXED_PANELS
+
+
 def _batched(info: Any, dims: Any, key: str, centre: Tensor, width: Tensor, eps: float) -> Any:
     pairs = zip((centre, width), dims[1:3], strict=True)
     moved = [x[None] if dim is None else x.movedim(dim, 0) for x, dim in pairs]
@@ -108,6 +122,8 @@ def window_integral(spec: ActivationSpec, x: Tensor, width: Tensor, eps: float) 
         return step * sum(w * spec.forward(start + u * step) for u, w in _SIXTEEN_POINTS)
 
     centre, span = torch.broadcast_tensors(x.detach(), width.detach())
+    if torch.onnx.is_in_onnx_export():
+        return _by_a_fixed_rule(spec.forward, centre, span)
     if spec.formula:
         return torch.ops.sigmatower.integrate(spec.formula.key, centre, span, eps)
     return moved(x + width / 2) - moved(x - width / 2) + integrate(spec.forward, centre, span, eps)

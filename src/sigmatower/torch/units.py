@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from sigmatower import backends
 from sigmatower.backends.torch.op import is_plain, version
@@ -20,7 +21,7 @@ from sigmatower.dictionary.arguments import (
 )
 from sigmatower.dictionary.units import biased, collapsed, unit, unit_of_terms
 from sigmatower.torch import stencils
-from sigmatower.torch.activation import Activation, Elementwise, as_module, hold, limits_of
+from sigmatower.torch.activation import Activation, Elementwise, apply, as_module, hold, limits_of
 from sigmatower.torch.precision import in_double, plus
 
 # Up to here the plain sum loses at most two digits, and is several times faster than the series.
@@ -103,20 +104,25 @@ class OMBU(Elementwise):
         return self.base.spec
 
     def evaluate(self, z: Tensor) -> Any:
-        axis, base, shape, signs = self.channel_axis, self.base, z.shape, self.signs
-        if is_plain([signs]) and self._seen != (id(signs), version(signs)):
+        base: Any = self._modules["base"]
+        axis, shape = self.channel_axis, z.shape
+        biases, signs = self.own("biases"), self.own("signs")
+        if not is_compiling() and self._seen != (id(signs), version(signs)) and is_plain([signs]):
             self._seen = id(signs), version(signs)
             if self._spacing is not None or signs.detach().abs().max() > _LARGEST_PLAIN_SIGN:
                 self._review()
-        own = [per_channel(self.biases.T, shape, axis), per_channel(signs.T, shape, axis)]
-        formula, spacing = self._formula, self._spacing
+        formula, others = self._formula, base.arguments(shape, axis)
+        if (spacing := self._buffers["_spacing"]) is not None:
+            others = [per_channel(spacing, shape, axis), *others]
+            formula = self._collapsed or formula
+        if self._collapsed and axis == -1 and shape and self.num_channels in (1, shape[-1]):
+            return apply(formula, z, [biases, signs, *others], (1, 2))
+        own = [per_channel(biases.T, shape, axis), per_channel(signs.T, shape, axis)]
         if self._collapsed is None:
-            return self._of_own_function(z, *own)
-        if spacing is not None:
-            formula, own = self._collapsed, [*own, per_channel(spacing, shape, axis)]
-        return backends.derivative(formula, 0, z, own + base.arguments(shape, axis))
+            return self._of_own_function(z, *own, *others)
+        return apply(formula, z, own + others)
 
-    def _of_own_function(self, z: Tensor, biases: Tensor, signs: Tensor) -> Any:
+    def _of_own_function(self, z: Tensor, *parameters: Tensor) -> Any:
         def total(z: Tensor, biases: Tensor, signs: Tensor) -> Any:
             terms = [self.base.declared.forward(plus(z, bias)) for bias in biases]
             return backends.derivative(self._formula, 0, terms[0], [biases, signs, *terms])
@@ -126,10 +132,9 @@ class OMBU(Elementwise):
             rigid = biases.detach() + (centre - centre.detach())
             return total(z, rigid.where(spacing > 0, biases), signs)
 
-        if self._spacing is None:
-            return total(z, biases, signs)
-        spacing = per_channel(self._spacing, z.shape, self.channel_axis)
-        return in_double(widened, z, biases, signs, spacing)
+        return (
+            total(z, *parameters) if self._spacing is None else in_double(widened, z, *parameters)
+        )
 
     def analytic_derivative(self, z: Tensor, order: int | None = None) -> Any:
         """σ⁽ᵒʳᵈᵉʳ⁾(z + mean bias). The default order, K - 1, is the limit of a collapse."""

@@ -8,22 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sigmatower.backends.torch import chains
-from sigmatower.backends.torch.launch import as_aten
-from sigmatower.backends.torch.op import is_plain, operator, run
+from sigmatower.backends.torch import chains, onnx
+from sigmatower.backends.torch.aten import as_aten
+from sigmatower.backends.torch.launch import Turned
+from sigmatower.backends.torch.op import is_plain, operator, run, transposed
 from sigmatower.program.recipes import build
 
 stack = torch.stack
 
 
-def evaluate(key: str, z: Tensor, parameters: Sequence[Any]) -> Tensor:
+def evaluate(key: str, z: Tensor, parameters: Sequence[Any], turned: Turned = ()) -> Tensor:
     """The one result of a program of (z, *parameters)."""
     if not z.is_floating_point():
         z = as_operand(z)
     operands = [z, *map(as_operand, parameters)] if parameters else [z]
     if not z.is_sparse and not z.is_contiguous() and is_plain(operands, or_cuda=True):
-        return _in_memory_order(key, operands)
-    return run(key, operands)[0]
+        return _in_memory_order(key, transposed(operands, turned))
+    return run(key, operands, turned)[0]
 
 
 def _in_memory_order(key: str, operands: Sequence[Tensor]) -> Tensor:
@@ -50,8 +51,10 @@ def as_operand(x: Any) -> Tensor:
     if isinstance(x, float | int):
         if is_plain(()):
             return _number(x, math.copysign(1, x))
-        return torch.scalar_tensor(x, dtype=torch.float64)
-    tensor = torch.as_tensor(x)
+        if torch.onnx.is_in_onnx_export():
+            return onnx.full((), x, dtype=torch.float64, device="cpu")
+        return torch.scalar_tensor(x, dtype=torch.float64, device="cpu")
+    tensor = x if isinstance(x, Tensor) else torch.as_tensor(x, device="cpu")
     if tensor.is_complex():
         raise TypeError("an activation takes real numbers, got complex values")
     return tensor if tensor.is_floating_point() else tensor.to(torch.get_default_dtype())

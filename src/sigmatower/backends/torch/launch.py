@@ -1,18 +1,17 @@
-"""Run a program on tensors, below autograd: on the CPU kernels, or as ATen operations."""
+"""Run a program on tensors, below autograd, on the CPU kernels."""
 
 import ctypes
 import functools
-import itertools
 import math
 import mmap
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from sigmatower.backends.torch.memory import start, stored
-from sigmatower.kernels import portable
 from sigmatower.kernels.cpu import threads
 from sigmatower.kernels.cpu.elementwise import Launch
 from sigmatower.kernels.cpu.vectors import STORAGE
@@ -20,6 +19,10 @@ from sigmatower.kernels.layout import Operand, Shape
 from sigmatower.program.programs import program_for
 
 threads.share_openmp(torch._C.__file__)
+
+Plan: TypeAlias = Callable[[Sequence[Tensor]], list[Tensor]]
+#: The operands that are passed transposed, as their gradients are then returned.
+Turned: TypeAlias = tuple[int, ...]
 
 _CPU = torch.device("cpu")
 _LARGE = 1 << 25  # bytes from which malloc maps fresh memory every time
@@ -69,9 +72,7 @@ def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 
 @functools.lru_cache(1024)
-def _plan(
-    key: str, *described: tuple[torch.Size, torch.dtype, Shape, bool]
-) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+def _plan(key: str, turned: Turned, *described: tuple[Shape, torch.dtype, Shape, bool]) -> Plan:
     """All that follows from shapes, dtypes and strides. On small tensors the rest is the cost."""
     program = program_for(key, described)
     shapes, dtypes, strides, negated = zip(*described, strict=True)
@@ -96,77 +97,52 @@ def _plan(
         if i not in launch.interleaved
         and (placed.repeat or negated[i] or not _is_dense(shapes[i], strides[i]))
     ]
-    results = [
-        (placed.kind == "full", placed.stored, dtypes[result.like or 0])
-        for placed, result in zip(launch.layout.results, program.results, strict=True)
-    ]
-    in_full = [(shape, dtype) for full, shape, dtype in results if full]
     counts = [math.prod(placed.stored) for placed in launch.layout.operands]
+    # A full result is made like an operand where it can be, which takes half the time.
+    in_full: list[tuple[int | None, Shape, torch.dtype]] = []
+    summed: list[tuple[int, torch.dtype, bool]] = []
+    rearranged: list[tuple[int, Operand, bool]] = []
+    for i, (placed, result) in enumerate(zip(launch.layout.results, program.results, strict=True)):
+        like, turn = result.like or 0, result.like in turned
+        if placed.kind != "full":
+            summed.append((i, dtypes[like], turn))
+            continue
+        small = math.prod(placed.stored) * dtypes[like].itemsize < _LARGE
+        same = placed.stored == shapes[like] and _is_dense(shapes[like], strides[like]) and not turn
+        in_full.append((like if small and same else None, placed.stored, dtypes[like]))
+        rearranged += [(i, placed, turn)] if placed.repeat or turn else []
 
-    repeated = [
-        (i, placed)
-        for i, placed in enumerate(launch.layout.results)
-        if placed.kind == "full" and placed.repeat
-    ]
-
-    def general(operands: Sequence[Tensor]) -> list[Tensor]:
+    def run(operands: Sequence[Tensor]) -> list[Tensor]:
         arrays = list(operands)
         for i, placed in copied:
-            arrays[i] = arrange(stored(arrays[i]), placed)
-        outputs = list(itertools.starmap(empty, in_full))
+            arrays[i] = arrange(stored(arrays[i].T if i in turned else arrays[i]), placed)
+        outputs = [
+            empty(shape, dtype) if like is None else torch.empty_like(operands[like])
+            for like, shape, dtype in in_full
+        ]
         if sums := launch(*map(start, arrays, counts), *map(Tensor.data_ptr, outputs)):
-            filled, summed = iter(outputs), map(torch.from_numpy, sums)
-            outputs = [
-                next(filled) if full else next(summed).type(dtype) for full, _, dtype in results
-            ]
-        for i, placed in repeated:
-            outputs[i] = collect(outputs[i], placed)
+            for (i, dtype, turn), array in zip(summed, sums, strict=True):
+                outputs.insert(i, _as_tensor(array.T if turn else array, dtype))
+        for i, placed, turn in rearranged:
+            outputs[i] = collect(outputs[i], placed).T if turn else collect(outputs[i], placed)
         return outputs
 
-    def like_the_first(operands: Sequence[Tensor]) -> list[Tensor]:
-        result = torch.empty_like(operands[0])
-        launch(*map(start, operands, counts), result.data_ptr())
-        return [result]
+    return run
 
-    size = math.prod(shapes[0]) * dtypes[0].itemsize
-    same = results == [(True, shapes[0], dtypes[0])] and 0 not in launch.interleaved
-    return like_the_first if same and not (copied or repeated) and size < _LARGE else general
+
+def _as_tensor(array: Any, dtype: torch.dtype) -> Tensor:
+    if dtype is torch.float32:  # NumPy converts in half the time
+        return torch.from_numpy(array.astype("float32", order="C"))
+    return torch.from_numpy(array).type(dtype)
+
+
+def plan_for(key: str, operands: Sequence[Tensor], turned: Turned = ()) -> Plan:
+    views = (x.T if i in turned else x for i, x in enumerate(operands))
+    return _plan(key, turned, *[(x.shape, x.dtype, x.stride(), x.is_neg()) for x in views])
 
 
 def on_cpu(key: str, operands: Sequence[Tensor]) -> list[Tensor]:
-    return _plan(key, *[(x.shape, x.dtype, x.stride(), x.is_neg()) for x in operands])(operands)
-
-
-def as_aten(key: str, operands: Sequence[Tensor]) -> list[Tensor]:
-    """The portable path, and the decomposition of `sigmatower::run` for exported graphs."""
-    program, first = program_for(key, operands), operands[0]
-    double = first.dtype == torch.float64 or program.needs_double
-    dtype = torch.float64 if double else torch.float32
-
-    # A copy from the host makes it wait for the device, and cannot go into a CUDA graph. A fill,
-    # and a product with a scalar on the CPU, pass the number to their kernel by value.
-    def constant(number: float) -> Tensor:
-        rounded = number if double else ctypes.c_float(number).value
-        return torch.full((), rounded, dtype=dtype, device=first.device)
-
-    working = [
-        constant(1) * x.to(dtype)
-        if x.is_cpu and not (x.ndim or first.is_cpu)
-        else x.to(dtype).to(first.device)
-        for x in operands
-    ]
-
-    results = []
-    computed = portable.run(program, working, double, torch, constant)
-    for result, tensor in zip(program.results, computed, strict=True):
-        like = operands[result.like or 0]
-        if result.like is not None:
-            padding = (1,) * (tensor.ndim - like.ndim)
-            shape = (*like.shape[: result.stacked], *padding, *like.shape[result.stacked :])
-            tensor = tensor.sum_to_size(shape).reshape(like.shape)
-        # A copy, because a result may be an operand unchanged, and the operator promises no alias.
-        results.append(tensor.to(like, memory_format=torch.contiguous_format, copy=True))
-    return results
+    return plan_for(key, operands)(operands)
 
 
 def shapes_only(key: str, operands: Sequence[Tensor]) -> list[Tensor]:

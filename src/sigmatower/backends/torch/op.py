@@ -15,15 +15,18 @@ import torch
 from torch import Tensor
 from torch._C import (
     _are_functorch_transforms_active,
+    _dispatch_tls_is_dispatch_key_included,
     _get_tracing_state,
     _len_torch_dispatch_stack,
 )
+from torch._C._dynamo.guards import TensorGuards
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.compiler import is_compiling
 
-from sigmatower.backends.torch import cuda, launch
+from sigmatower.backends.torch import aten, cuda, launch, onnx
+from sigmatower.backends.torch.launch import Turned
 from sigmatower.program.programs import program_for
 
 _library = torch.library.Library("sigmatower", "DEF")
@@ -34,6 +37,7 @@ running_ddp_module: Callable[[], Any] = (
     torch.nn.parallel.DistributedDataParallel._get_active_ddp_module
 )
 
+_BEFORE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _PLAIN_TYPES = Tensor, torch.nn.Parameter
 
 
@@ -43,6 +47,7 @@ def is_plain(tensors: Iterable[Tensor], or_cuda: bool = False) -> bool:
         is_compiling()
         or _are_functorch_transforms_active()
         or _len_torch_dispatch_stack()
+        or _dispatch_tls_is_dispatch_key_included(_BEFORE_DISPATCH)
         or forward_ad._current_level >= 0
         or _get_tracing_state()
     ):
@@ -61,16 +66,53 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def run(key: str, operands: Sequence[Tensor]) -> Sequence[Tensor]:
-    """The results of the program with this key. Plain calls skip the dispatcher's 10 µs."""
+def run(key: str, operands: Sequence[Tensor], turned: Turned = ()) -> Sequence[Tensor]:
+    """The results of the program with this key. Plain calls skip the dispatcher's 10 µs.
+
+    The operands `turned` are matrices that hold their stack on the second axis. Views of them would
+    cost a small call a fifth of its time.
+    """
     results: Sequence[Tensor]
-    if not is_plain(operands, cuda.enabled and operands[0].is_cuda):
-        results = operator(key, operands)
+    plan = _cpu_plan(key, operands, turned)
+    if plan is None and turned:
+        return run(key, transposed(operands, turned))
+    if plan is None and not is_plain(operands, cuda.enabled and operands[0].is_cuda):
+        results = (onnx.for_onnx if torch.onnx.is_in_onnx_export() else operator)(key, operands)
     elif torch.is_grad_enabled() and torch._C._any_requires_grad(*operands):
-        results = _Direct.apply(key, *operands)  # type: ignore[attr-defined]
+        results = _Direct.apply((key, turned, plan), *operands)  # type: ignore[attr-defined]
     else:
-        results = _launch(key, operands)
+        results = plan(operands) if plan else _launch(key, operands)
     return results
+
+
+def transposed(tensors: Sequence[Tensor], turned: Turned) -> list[Tensor]:
+    return [x.T if i in turned else x for i, x in enumerate(tensors)]
+
+
+def _cpu_plan(key: str, operands: Sequence[Tensor], turned: Turned) -> launch.Plan | None:
+    """The plan of a plain call on the CPU.
+
+    Reading each tensor's kind, dtype, shape and strides from Python would be a third of a small
+    call. torch's guards compare them at once.
+    """
+    first = operands[0]
+    if not is_plain(()) or type(first) not in _PLAIN_TYPES:
+        return None
+    known = _recent_plans(key, turned, first.shape)
+    for fits, plan in known:
+        if fits(*operands):
+            return plan
+    if not is_plain(operands):
+        return None
+    plan = launch.plan_for(key, operands, turned)
+    guards = TensorGuards(*operands, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    known[:] = (guards.check, plan), *known[:3]
+    return plan
+
+
+@functools.lru_cache(256)
+def _recent_plans(*call: Any) -> list[tuple[Callable[..., bool], launch.Plan]]:
+    return []
 
 
 def _launch(key: str, operands: Sequence[Tensor]) -> list[Tensor]:
@@ -78,9 +120,10 @@ def _launch(key: str, operands: Sequence[Tensor]) -> list[Tensor]:
 
 
 @functools.lru_cache(1024)
-def _vjp_key(key: str, needed: tuple[bool, ...], *missing: bool) -> str:
+def _vjp(key: str, needed: tuple[bool, ...], *missing: bool) -> tuple[str, tuple[int, ...]]:
     wanted = tuple(i for i, need in enumerate(needed[1:]) if need)
-    return f"vjp({key}, {wanted}, {tuple(i for i, absent in enumerate(missing) if not absent)})"
+    given = tuple(i for i, absent in enumerate(missing) if not absent)
+    return f"vjp({key}, {wanted}, {given})", wanted
 
 
 def _backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -88,18 +131,26 @@ def _backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
     seeds = [gradient for gradient in gradients if gradient is not None]
     if not seeds:
         return (None,) * len(needed)
-    key = _vjp_key(ctx.key, needed, *[gradient is None for gradient in gradients])
-    found = iter(run(key, [*ctx.saved_tensors, *seeds]))
-    return tuple([next(found) if need else None for need in needed])
+    key, turned = ctx.call[:2]
+    key, wanted = _vjp(key, needed, *[gradient is None for gradient in gradients])
+    operands = [*ctx.saved_tensors, *seeds]
+    plan = None if torch.is_grad_enabled() else _cpu_plan(key, operands, turned)
+    found: list[Any] = [None] * len(needed)
+    results = plan(operands) if plan else run(key, transposed(operands, turned))
+    for i, result in zip(wanted, results, strict=True):
+        found[i + 1] = result.T if not plan and i in turned else result
+    return tuple(found)
 
 
 class _Direct(_SingleLevelFunction):
     @staticmethod
-    def forward(ctx: Any, key: str, *operands: Tensor) -> tuple[Tensor, ...]:
-        ctx.key = key
+    def forward(
+        ctx: Any, call: tuple[str, Turned, launch.Plan | None], *operands: Tensor
+    ) -> tuple[Tensor, ...]:
+        key, _, plan = ctx.call = call
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*operands)
-        return tuple(_launch(key, operands))
+        return tuple(plan(operands) if plan else _launch(key, operands))
 
     backward = staticmethod(_backward)
 
@@ -118,7 +169,7 @@ class _Dispatched(_SingleLevelFunction):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.key = inputs[0][0]
+        ctx.call = inputs[0][0], ()
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*inputs[1:])
         ctx.save_for_forward(*inputs[1:])
@@ -133,10 +184,12 @@ class _Dispatched(_SingleLevelFunction):
         with forward_ad._set_fwd_grad_enabled(True):
             primals = [forward_ad.unpack_dual(x, level=0).primal for x in ctx.saved_tensors]
             seeds = [tangent for tangent in tangents[1:] if tangent is not None]
-            return tuple(operator(f"jvp({ctx.key}, {given})", primals + seeds))
+            return tuple(operator(f"jvp({ctx.call[0]}, {given})", primals + seeds))
 
 
 def _differentiable(key: str, operands: Sequence[Tensor]) -> list[Tensor]:
+    if torch.onnx.is_in_onnx_export():  # of a graph that was exported before
+        return onnx.for_onnx(key, operands)
     call = key, torch.is_grad_enabled(), forward_ad._is_fwd_grad_enabled()
     with enable_single_level_autograd_function():
         return list(_Dispatched.apply(call, *operands))  # type: ignore[attr-defined]
@@ -187,7 +240,7 @@ def _batched_the_old_way(key: str, operands: Sequence[Tensor]) -> list[Tensor]:
 _library.impl("run", _batched_the_old_way, "Batched")
 _library.impl("run", launch.on_cpu, "CPU")
 _library.impl("run", cuda.on_cuda, "CUDA")
-_library.impl("run", launch.as_aten, "CompositeExplicitAutograd")
+_library.impl("run", aten.as_aten, "CompositeExplicitAutograd")
 _library.impl("run", _differentiable, "Autograd")
 torch.library.register_fake("sigmatower::run", launch.shapes_only, lib=_library)
 torch.library.register_vmap("sigmatower::run", _batched, lib=_library)

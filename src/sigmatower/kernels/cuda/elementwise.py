@@ -43,7 +43,7 @@ class Source:
     segment: int
 
 
-@functools.cache
+@functools.lru_cache(256)
 def generate(
     program: Program, kinds: Sequence[Kind], dtypes: Sequence[str], by_value: tuple[bool, ...]
 ) -> Source:
@@ -143,14 +143,16 @@ class Launch:
         shapes: Sequence[Shape],
         dtypes: Sequence[str],
         by_value: Sequence[bool],
+        summing_lanes: int = 0,
     ) -> None:
+        self.program, self.by_value, most = program, by_value, summing_lanes or SUMMING_LANES
         self.layout = layout = lay_out(program, shapes, repeat_short_rows=False)
         kinds = tuple(operand.kind for operand in layout.operands)
         self.source = source = generate(program, kinds, tuple(dtypes), tuple(by_value))
         stride = lanes = layout.total
         if any(placed.kind != "full" for placed in layout.results):
             cycle = layout.columns * layout.period if {"row", "column"} & set(kinds) else 1
-            stride = lanes = min(layout.total, -(-SUMMING_LANES // cycle) * cycle)
+            stride = lanes = min(layout.total, -(-most // cycle) * cycle)
         self._segments_in_row = -(-layout.columns // source.segment)
         if source.segment > 1:
             lanes = stride // layout.columns * self._segments_in_row * source.segment

@@ -34,6 +34,8 @@ def build(source: Source, capability: int | None = None) -> Any:
 
     `triton.jit` would inspect the arguments at every call, and compile again for a new size.
     """
-    tree = ASTSource(triton.JITFunction(define(source)), source.signature)
+    function = define(source)
+    tree = ASTSource(triton.JITFunction(function), source.signature)
+    linecache.cache.pop(function.__code__.co_filename, None)  # Triton has its own copy by now
     target = None if capability is None else GPUTarget("cuda", capability, 32)
     return triton.compile(tree, target, _OPTIONS)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from sigmatower.kernels.chain import Apply, Chain, Gather, Linear, Slot
 from sigmatower.program.programs import Program, Result, operand
 from sigmatower.program.recipes import recipe
-from sigmatower.program.values import constant, in_order
+from sigmatower.program.values import constant
 
 
 @dataclass(eq=False)
@@ -75,7 +75,7 @@ class Map(NamedTuple):
 
     @property
     def sources(self) -> list[Buffer]:
-        return [self.operands[i].buffer for i in used(self.program)]
+        return [self.operands[i].buffer for i in sorted(self.program.used)]
 
 
 class Product(NamedTuple):
@@ -88,12 +88,6 @@ class Product(NamedTuple):
     @property
     def sources(self) -> list[Buffer]:
         return [self.x.buffer, self.weight.buffer]
-
-
-@functools.lru_cache(256)
-def used(program: Program) -> list[int]:
-    """The operands that a program reads."""
-    return sorted({value.data[0] for value in in_order(program.values) if value.op == "operand"})
 
 
 @recipe
@@ -172,7 +166,8 @@ def _gather(index: NDArray[np.int64], given: Sequence[View], slot: Slot) -> View
     sources = np.searchsorted(starts, distinct, "right") - 1
     first, zeros = given[int(sources[-1])], bool(sources[0] < 0)
     alone = all(given[i].buffer is first.buffer for i in np.unique(sources[sources >= 0]))
-    if alone and (slot.per_row or not zeros):
+    # The gradient of a shared buffer is summed whole, so a small part of one is better copied.
+    if alone and (slot.per_row or not (zeros or 8 * len(distinct) < first.buffer.slot.width)):
         first.buffer.padded |= zeros
         zero = np.array([first.buffer.elements], np.int32)
         return first._replace(at=np.concatenate([*(view.at for view in given), zero])[index])

@@ -18,6 +18,7 @@ from sigmatower.torch import (
     cmbLinear,
     replace_activations,
 )
+from tests.stored import network
 
 Z = np.array([[-2.1, -0.4, 0.3], [0.9, 1.7, 3.2]])
 SWISH = ActivationSpec.from_expression("swish17", lambda z: z * st.sigmoid(1.7 * z))
@@ -95,6 +96,7 @@ def write(folder):
     for node in exported.graph.nodes:  # they would hold the paths of the machine that wrote them
         node.meta.pop("stack_trace", None)
     torch.export.save(exported, folder / "export.pt2")
+    network.write(folder)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.networks import nested_laplacian
+from tests.stored import network
 from tests.stored.samples import Model, Z, orders
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/values.npz"))
@@ -45,3 +47,9 @@ def test_pickled_specs(folder):
 
 def test_a_saved_export(folder):
     check(torch.export.load(folder / "export.pt2").module(), folder)
+
+
+def test_a_saved_export_of_derivatives(folder):
+    found = torch.export.load(folder / "network.pt2").module()(network.X)
+    want = nested_laplacian(network.Residual().field, network.X, 1)[:, 0]
+    torch.testing.assert_close(found, want)

@@ -5,7 +5,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.architectures import ARCHITECTURES, build
 from benchmarks.networks import nested_laplacian
-from sigmatower.torch import laplacian
+from sigmatower import partials
+from sigmatower.torch import explain, laplacian
 from tests.torch.jet.checker import assert_close, check, points
 
 
@@ -40,3 +41,5 @@ def test_at_a_realistic_size_in_float32(name):
     got = laplacian(build(name), x).reshape(len(x), -1)
     want = nested_laplacian(plain(build(name).double()), x.double(), 1)
     assert_close(got.double() / want.abs().max(), want / want.abs().max(), 1e-4)
+    found = explain(build(name), x, [sum(d**2 for d in partials(2))])
+    assert len(found.fused) == 1 and not found.unfused

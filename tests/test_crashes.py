@@ -205,3 +205,19 @@ def test_interrupts_while_compiling():
         gc.collect()
         assert compile_one(-2) == -2
     """)
+
+
+def test_a_jet_assigned_to_the_data_of_a_tensor():
+    survives("""
+        import pytest, torch
+        from sigmatower.torch import laplacian
+        kept = torch.zeros(4, 2)
+        def net(x):
+            kept.data = x
+            return kept + x
+        with pytest.raises(RuntimeError, match="plain tensor"):
+            laplacian(net, torch.ones(4, 2))
+        assert not kept.any()
+        with torch._subclasses.FakeTensorMode():
+            torch.zeros(2).data = torch.ones(2)
+    """)

@@ -26,6 +26,9 @@ SOUND = [
     "partial(derivative(biased(window(softplus), 1), 0), 1)",
     "derivative(riccati_order((1.0, 0.0, -1.0), 2), 0)",
     f"tower({EXPRESSION}, 1)",
+    "components(carried(algebra(3, 2, ((2, 1, 1, 2, 0),), (1,)), (('operand', (), (0, 0)), "
+    "('call', (0,), (tanh, 0))), (((0,), (1, 2)),), (0, 2), (0, 1, 2)), (0, 2))",
+    "restacking((0, 2), ((1, 1), None, (0, 0)))",
     "lifted(algebra(4, 2, ((3, 1, 1, 2, None), (3, 2, 2, 2, None)), (1, 2)), (('operand', (), "
     "(0, 0)), ('operand', (), (2, 0)), ('add', (0, 1), None), ('call', (2,), (tanh, 0))), "
     "(0, 2, 0), ((0, 1),))",

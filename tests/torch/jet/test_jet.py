@@ -210,6 +210,13 @@ def test_the_legacy_backward_hook_is_refused_by_name():
             laplacian(net, points(count))
 
 
+def test_a_full_backward_hook_is_refused_and_not_skipped():
+    net = network()
+    net[1].register_full_backward_hook(lambda *args: None)
+    with pytest.raises(RuntimeError, match="full backward hook"):
+        laplacian(net, points())
+
+
 def test_forward_hooks():
     net, seen = network(), []
     net[0].register_forward_pre_hook(lambda module, args: 2 * args[0])

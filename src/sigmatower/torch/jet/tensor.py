@@ -329,3 +329,17 @@ for _operator, _name in _ARITHMETIC.items():
 for _name in ("__getitem__", "__setitem__"):
     setattr(Jet, _name, _method(_name))
 OUT_OF_PLACE[Tensor.__ipow__] = Tensor.pow
+
+
+def _can_take_data(keys: Any, tensor: Tensor, source: Tensor) -> Any:
+    """`tensor.data = jet` asks no subclass, and would leave the tensor with no memory to read."""
+    if type(source) is Jet:
+        raise guards.plain_target("an assignment to .data")
+    question = torch.ops.aten._has_compatible_shallow_copy_type.default
+    return question.redispatch(keys.remove(torch._C.DispatchKey.PythonTLSSnapshot), tensor, source)
+
+
+_library = torch.library.Library("aten", "IMPL")
+_library.impl(
+    "_has_compatible_shallow_copy_type", _can_take_data, "PythonTLSSnapshot", with_keyset=True
+)

@@ -43,7 +43,7 @@ def with_gradients(outputs, arrays):
 def test_random_chains_match_plain_torch_and_stay_inside_their_buffers(seed, guarded, set_threads):
     (chain, reference), pick = random_chain(seed), random.Random(seed)
     set_threads(pick.choice([1, 3]))
-    rows = pick.choice([1, 3, 33, 64, 131])
+    rows = pick.choice([1, 3, 33, 64, 401])
     arrays = [guarded(x) for x in random_arrays(chain, rows, seed)]
     expected = reference(arrays, rows)
     seeds = [torch.randn_like(y) if pick.random() < 0.8 else None for y in expected]

@@ -24,6 +24,7 @@ _HEAVY_ROW = 1 << 19
 _LARGE_STEP = 1 << 14
 # Shared steps run on one lane, so from this much work an array library is quicker.
 _HEAVY_SHARED = 1 << 16
+_MOST_GROUPS, _MOST_LANES = 8, 16
 
 
 def _work(chain: Chain, step: Step) -> int:
@@ -107,12 +108,14 @@ def _largest_tile(chain: Chain) -> tuple[int, int]:
     size = max(buffer.components for buffer in buffers)
     vectors = max(buffer.elements for buffer in buffers)
     groups = 4 if size <= 4 or vectors <= 640 else 2 if size <= 10 else 1
+    if size == 1 and vectors <= 256:  # longer sums for the weights' gradients
+        groups = _MOST_GROUPS
     return groups, HOST.lanes(buffers[0].slot.dtype == "float64")
 
 
 def most_saved(chain: Chain, rows: int) -> int:
     """Enough numbers for the saved block, whatever the host and the tile."""
-    return (rows + 64) * _saved_per_row(chain)
+    return (rows + _MOST_GROUPS * _MOST_LANES) * _saved_per_row(chain)
 
 
 @functools.lru_cache(256)

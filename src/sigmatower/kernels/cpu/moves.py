@@ -76,6 +76,8 @@ def transpose(
                 if mode != "whole":
                     row = f.minimum(row, f.sub("%part", 1))
                 rows.append((at(f, corner, (row, row_stride)), mask))
+                if mode != "whole":  # the same place in the next tile
+                    prefetch(f, at(f, rows[-1][0], (f.mul(groups, lanes), row_stride)))
             if mode in ("repeat", "zero"):
                 square = _transposed(v, [v.load(pointer, mask=mask) for pointer, mask in rows])
                 for start, vector in reversed(list(zip(lines, square, strict=False))):

@@ -7,7 +7,7 @@ import sigmatower
 
 # From the bottom up.
 LAYERS = ["program", "algebra", "kernels", "backends", "core", "dictionary", "functions", "jets"]
-LAYERS += ["torch", "jax", "plot", "cli", "__main__"]
+LAYERS += ["torch", "jax", "plot", "notebook", "cli", "__main__"]
 ROOT = Path(sigmatower.__file__).parent
 
 

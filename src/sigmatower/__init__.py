@@ -9,6 +9,7 @@ from sigmatower.core import (
     register_activation,
 )
 from sigmatower.functions import gelu, relu, sigmoid, silu, tanh_act
+from sigmatower.notebook import load_ipython_extension, unload_ipython_extension
 
 __all__ = [
     "ActivationSpec",
@@ -16,10 +17,12 @@ __all__ = [
     "gelu",
     "get_activation",
     "list_activations",
+    "load_ipython_extension",
     "partials",
     "register_activation",
     "relu",
     "sigmoid",
     "silu",
     "tanh_act",
+    "unload_ipython_extension",
 ]

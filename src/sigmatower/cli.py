@@ -1,4 +1,4 @@
-"""The `sigmatower` command: list, show, evaluate and plot the activations."""
+"""The `sigmatower` command: list, show, evaluate and plot the activations, or run a script."""
 
 import argparse
 import io
@@ -57,13 +57,19 @@ def _parser() -> argparse.ArgumentParser:
         help=".png, .svg or .pdf; default: a new NAME.png",
     )
     command.set_defaults(run=_plot)
+
+    command = commands.add_parser("run", help="run a Python script, with its derivatives on jets")
+    command.add_argument("script", metavar="SCRIPT", help="as for python; its arguments follow it")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0] == "run":
+        return _run(_parser().parse_args(argv[:2]).script, argv[2:])
     # argparse takes -1e-3 and -inf for options. A leading space stops that, and float ignores it.
-    words = [f" {w}" if _NEGATIVE.match(w) else w for w in (sys.argv[1:] if argv is None else argv)]
+    words = [f" {w}" if _NEGATIVE.match(w) else w for w in argv]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # not every encoding has Greek letters
     arguments = _parser().parse_args(words)
@@ -79,6 +85,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"sigmatower: error: {message}", file=sys.stderr)
         return 2
     return 0
+
+
+def _run(script: str, arguments: Sequence[str]) -> int:
+    """The script's arguments, output and errors are its own, so `main` must not handle them."""
+    try:
+        os.stat(script)
+        from sigmatower.torch.accelerator.scripts import run_script  # torch is optional
+    except (ImportError, OSError) as error:
+        print(f"sigmatower: error: {error}", file=sys.stderr)
+        return 2
+    return run_script([script, *arguments])
 
 
 def _list(_: argparse.Namespace) -> Iterable[str]:

@@ -20,6 +20,7 @@ from sigmatower.core import (
     register_activation,
 )
 from sigmatower.jets import stored as stored
+from sigmatower.torch.accelerator import accelerate
 from sigmatower.torch.activation import Activation
 from sigmatower.torch.backbones import replace_activations
 from sigmatower.torch.blocks import OperatorBlock
@@ -42,6 +43,7 @@ __all__ = [
     "Activation",
     "ActivationSpec",
     "OperatorBlock",
+    "accelerate",
     "choose_activation",
     "cmbConv1d",
     "cmbConv2d",

@@ -1,0 +1,34 @@
+"""Whether jets would be faster than autograd, judged from sizes alone so that runs repeat.
+
+The unit is the time that one multiplication in a layer's product takes, with its backward pass. The
+constants are fitted to benchmarks/accelerate.py.
+"""
+
+import math
+from collections.abc import Mapping
+
+import torch
+
+from sigmatower.torch.accelerator.tape import Call, Gradient, Node
+
+# For each number that a call gives: autograd sends it through memory, and jets keep it in cache.
+_NUMBER, _FUSED_NUMBER = 55, 12
+# For each call, whatever its size: autograd's for each pass, and ours for the tape and the jets.
+_CALL, _RECORDED_CALL, _START = 4e5, 2.5e6, 2e7
+
+
+def pays(calls: Mapping[Node, Call | Gradient], channels: int) -> bool:
+    """For a training step through these calls."""
+    products = numbers = 0
+    passes = 1
+    for node, call in calls.items():
+        if isinstance(call, Gradient):
+            passes += 2 ** (call.order - 1)  # it goes back through all the graph before it
+        else:
+            products += call.products
+            numbers += node.layout.shape.numel() * (node.base is None)
+    speed = math.sqrt(torch.get_num_threads()) * 4 / node.layout.dtype.itemsize
+    layers = sum(isinstance(call, Call) and call.products > 0 for call in calls.values())
+    autograd = passes * ((products + _NUMBER * numbers) / speed + 2 * layers * _CALL)
+    jets = channels * (products + _FUSED_NUMBER * numbers) / speed
+    return jets + _RECORDED_CALL * len(calls) + _START < autograd

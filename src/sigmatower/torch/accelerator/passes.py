@@ -1,0 +1,211 @@
+"""One run of a network on jets, for all the gradients that are taken through it."""
+
+import functools
+import re
+import textwrap
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sigmatower.algebra.channels import Channels
+from sigmatower.algebra.operators import describe
+from sigmatower.jets.planning import Plan
+from sigmatower.torch.accelerator.costs import pays
+from sigmatower.torch.accelerator.tape import Call, Gradient, Node, by_age
+from sigmatower.torch.accelerator.verdicts import verdicts
+from sigmatower.torch.jet.running import Inputs, run
+from sigmatower.torch.jet.tensor import Jet, constant
+
+_PIECEWISE_LINEAR = {"relu", "relu_", "relu6", "leaky_relu", "leaky_relu_", "prelu", "hardtanh"}
+
+
+class Refusal(Exception):
+    """Why a gradient stays on autograd."""
+
+
+def networks(nodes: Iterable[Node]) -> list[list[Node]]:
+    """The gradients among these nodes, in groups that share a network.
+
+    Networks that share only their points stay apart, as each may have a backward pass of its own.
+    """
+    groups: list[tuple[list[Node], set[Node]]] = []
+    for node in nodes:
+        if isinstance(node.call, Gradient):
+            members, shared = [node], {node, *(n for n in node.call.between if n.late)}
+            for group in [group for group in groups if not shared.isdisjoint(group[1])]:
+                groups.remove(group)
+                members += group[0]
+                shared |= group[1]
+            groups.append((members, shared))
+    return [members for members, _ in groups]
+
+
+class Pass:
+    """The calls on the way to some gradients, and the arithmetic on each point that follows them.
+
+    The planner sees how that arithmetic adds derivatives up, and carries a sum as one channel.
+    """
+
+    def __init__(self, gradients: list[Node], needed: list[Node]) -> None:
+        self.needed = needed
+        self.gradients: list[Any] = [node.call for node in gradients]
+        #: The calls that must run on jets.
+        self.required: dict[Node, Call | Gradient] = {}
+        for node, call in zip(gradients, self.gradients, strict=True):
+            self.required |= call.between
+            self.required[node] = call
+        self.variables = sorted({x for g in self.gradients for x in g.variables}, key=by_age)
+        self.axes = axes = self.gradients[0].axes
+
+        self.calls = dict(self.required)
+        derived: set[Node] = set()
+        for node in needed:
+            call = node.call
+            assert call is not None
+            if isinstance(call, Gradient) or not derived.isdisjoint(call.parents):
+                derived.add(node)
+            if node in self.calls or isinstance(call, Gradient) or call.products:
+                continue
+            inside = [p for p in call.parents if self._is_jet(p, node)]
+            is_ready = all(p in inside or p not in derived for p in call.parents)
+            if inside and is_ready and node.layout.shape[: len(axes)] == axes:
+                self.calls[node] = call
+
+    def _is_jet(self, parent: Node, node: Node) -> bool:
+        """What was differentiated without `create_graph` is a constant to all that has a graph."""
+        return parent in self.calls and (
+            parent.layout.requires_grad or not node.layout.requires_grad
+        )
+
+    def check(self) -> None:
+        if not self.calls.keys().isdisjoint(self.variables):
+            raise Refusal("it is taken in tensors of which one is made from another")
+        if any(x.layout.shape[: len(self.axes)] != self.axes for x in self.variables):
+            raise Refusal("it is taken in tensors with different numbers of points")
+
+    def pending_constants(self) -> set[Node]:
+        """What has to be computed before the pass."""
+        parents = ((p, node) for node, call in self.calls.items() for p in call.parents)
+        return {p for p, node in parents if p.value is None and not self._is_jet(p, node)}
+
+    def run(self, targets: set[Node]) -> dict[Node, Tensor]:
+        outputs: list[Node] = []
+        carried: list[Channels] = []
+        has_graph = any(node.layout.requires_grad for node in targets)
+        has_graph |= any(call.create_graph for call in self.gradients)
+
+        def network(*points: Jet) -> list[Jet]:
+            jets = self._replay(dict(zip(self.variables, points, strict=True)))
+            wanted = self._outputs(jets, targets)
+            outputs.extend(node for node in wanted if has_graph or not node.layout.requires_grad)
+            return [jets[node] for node in outputs]
+
+        def accept(_: Any, plan: Plan) -> None:
+            carried.append(plan.channels)
+            size = len(plan.channels.basis)
+            if not any(g.always for g in self.gradients) and not pays(self.required, size):
+                raise Refusal(f"it is faster than {size} channels would be")
+
+        # Views, so that constants which were made from the points do not count as captured points.
+        values: list[Any] = [x.value for x in self.variables]
+        try:
+            inputs = Inputs([x[...] for x in values], len(self.axes), almost_everywhere=True)
+            inputs.accept = accept
+            with torch.set_grad_enabled(has_graph):
+                values = run(network, inputs, (), lambda jets: jets)
+        except Refusal:
+            raise
+        except Exception as error:
+            # What follows the semicolon is advice to a caller of `derivatives`.
+            raise Refusal(re.split("[;\n]", str(error))[0] or type(error).__name__) from None
+        self.note(True, _described(carried[0]) + self._remark())
+        return dict(zip(outputs, values, strict=True))
+
+    def _replay(self, jets: dict[Node, Jet]) -> dict[Node, Jet]:
+        own = jets[self.variables[0]].call
+
+        def value(parent: Node) -> Tensor:
+            if parent in jets and (parent.layout.requires_grad or not node.layout.requires_grad):
+                return jets[parent]
+            if parent.value is None:
+                raise LookupError("it follows a call that jets refused")
+            is_target = isinstance(call, Call) and call.writes and parent is call.parents[0]
+            return constant(own, parent.value) if is_target else parent.value
+
+        for node in sorted(self.calls, key=by_age):
+            call = self.calls[node]
+            try:
+                jets[node] = call.run(value) if isinstance(call, Call) else _on_jets(call, value)
+            except Exception:
+                if node in self.required:
+                    raise
+        return jets
+
+    def _outputs(self, jets: dict[Node, Any], targets: set[Node]) -> list[Node]:
+        """The nodes to return: those that the rest needs, and the network's value if it is held."""
+        wanted = set(targets)
+        for node in self.needed:
+            if node not in jets and node.call is not None and node.value is None:
+                wanted.update(node.call.parents)
+        for call in self.gradients:
+            if call.order == 1 and call.create_graph:
+                wanted.update(y for y, _ in call.terms if y.handle() is not None)
+        outputs = set()
+        for node in wanted:
+            if node in jets and node.value is None:
+                # Tensors that the program holds must go on sharing their memory.
+                if sum(alias.handle() is not None for alias in node.aliases()) > (
+                    node.handle() is not None
+                ):
+                    while node.base is not None and node.base in jets:
+                        node = node.base
+                outputs.add(node)
+        return sorted(outputs, key=by_age)
+
+    def _remark(self) -> str:
+        names = {
+            getattr(c.func, "__name__", "") for c in self.required.values() if isinstance(c, Call)
+        }
+        if max(call.order for call in self.gradients) < 2 or names.isdisjoint(_PIECEWISE_LINEAR):
+            return ""
+        return f"; the second derivatives of {min(names & _PIECEWISE_LINEAR).rstrip('_')} vanish"
+
+    def note(self, on_jets: bool, detail: str) -> None:
+        verdicts.note(self.variables[0].layout.shape, None if on_jets else detail)
+        for call in self.gradients:
+            call.site.note(on_jets, detail)
+
+
+@functools.lru_cache(64)
+def _described(channels: Channels) -> str:
+    operators = ", ".join(map(describe, channels.basis.values()))
+    return (
+        f"{len(channels.basis)} channels for {textwrap.shorten(operators, 120, placeholder=' …')}"
+    )
+
+
+def _on_jets(call: Gradient, value: Callable[[Node], Any]) -> Any:
+    outputs, seeds = [], []
+    for output, seed in call.terms:
+        if output in call.between or output is call.points:
+            y, v = value(output), None if seed is None else value(seed)
+            is_per_point = output.layout.shape[: len(call.axes)] == call.axes
+            if seed and is_per_point and (weights := _shared_weights(seed, len(call.axes))):
+                # As a sum of columns, the planner can see which ones matter.
+                columns = y.reshape(*call.axes, -1)
+                y, v = sum(weight * columns[..., j] for j, weight in weights), None
+            outputs.append(y)
+            seeds.append(torch.ones_like(y) if v is None else v)
+    x = value(call.points)
+    return torch.autograd.grad(outputs, x, seeds, create_graph=True, materialize_grads=True)[0]
+
+
+def _shared_weights(seed: Node, axes: int) -> list[tuple[int, float]]:
+    """The few elements of a constant seed that are not zero, if they are the same at all points."""
+    if seed.value is None or seed.layout.requires_grad or not seed.value.numel():
+        return []
+    rows = seed.value.reshape(seed.layout.shape[:axes].numel(), -1)
+    weights = [(j, weight) for j, weight in enumerate(rows[0].tolist()) if weight]
+    return weights if len(weights) <= 4 and bool((rows == rows[0]).all()) else []

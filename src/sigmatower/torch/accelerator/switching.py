@@ -1,0 +1,300 @@
+"""Turn the recording on and off, so that code which gains nothing from it pays next to nothing.
+
+A torch function mode sees every call, and doubles the cost of a small one. So it is taken off for
+an optimiser's update, and for good after a few steps with no pass on jets. Autograd's engine is
+still watched then, and a derivative that could gain brings it back.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunction
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import DeviceContext
+from torch.utils._pytree import tree_leaves
+
+from sigmatower.torch.accelerator.gradients import gradient, obstacle
+from sigmatower.torch.accelerator.pending import DESCRIBING, Pending, real
+from sigmatower.torch.accelerator.recording import convert, record
+from sigmatower.torch.accelerator.report import Report, caller
+from sigmatower.torch.accelerator.tape import tape
+from sigmatower.torch.accelerator.verdicts import verdicts
+
+# Below this, recording a step costs more than jets save.
+_FEWEST_NUMBERS = 256
+# Steps, calls and whole blocks with no pass on jets, after which the recording stops.
+_IDLE_STEPS, _IDLE_CALLS, _IDLE_BLOCKS = 3, 20_000, 12
+_SKIPPED = DESCRIBING | {Tensor.grad.__get__, torch._C._set_grad_enabled}  # type: ignore[union-attr]
+_PAUSED = "recording had stopped, since earlier steps gained nothing"
+
+
+class _Mode(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls, self.fewest = 0, _FEWEST_NUMBERS
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling() or func in _SKIPPED:
+            return func(*args, **kwargs)
+        self.calls += 1
+        if self.calls == _IDLE_CALLS:
+            switch.review(_IDLE_STEPS)
+        if func is torch.autograd.grad:
+            return gradient(args, kwargs, caller(switch.reports[-1]), self.fewest)
+        if func is Tensor.backward or func is torch.autograd.backward:
+            is_inner = any(not x.is_leaf for x in _inputs(kwargs.get("inputs")))
+            reason = "backward is asked for a gradient on the way" if is_inner else None
+            args, kwargs = real((args, kwargs), is_last=True, reason=reason)
+            return func(*args, **kwargs)
+        return record(func, args, kwargs, self.fewest)
+
+
+def _inputs(given: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(given) if isinstance(x, Tensor)]
+
+
+class Switch(threading.local):
+    """One thread's recording. It outlives a block, since a program may open one at each step."""
+
+    def __init__(self) -> None:
+        self.mode = _Mode()
+        #: Those of the open blocks.
+        self.reports: list[Report] = []
+        self.is_wanted = True
+        self._idle_steps = self._idle_blocks = self._passes = 0
+        self._hook: Any = None
+        self._patches = contextlib.ExitStack()
+        self._is_patched = False
+
+    @contextlib.contextmanager
+    def block(self, always: bool) -> Iterator[Report]:
+        report = Report(self.reports[-1] if self.reports else None)
+        fewest, passes, is_outermost = self.mode.fewest, verdicts.passes, not self.reports
+        self.reports.append(report)
+        try:
+            if always:
+                self.mode.fewest = 0
+            if always or self._idle_blocks < _IDLE_BLOCKS:
+                self.is_wanted, self._idle_steps, self.mode.calls = True, 0, 0
+                verdicts.forget()
+            if is_outermost:
+                tape.is_open = True
+                self._patches.enter_context(_WATCHES.installed())
+            self.turn(self.is_wanted)
+            yield report
+        finally:
+            self.reports.pop()
+            self.mode.fewest = fewest
+            if is_outermost:
+                self.turn(False)
+                self._patches.close()
+                tape.is_open = self._is_patched = False
+                tape.end_step()
+                verdicts.end_step()
+                self._idle_blocks = (
+                    0 if always or verdicts.passes > passes else self._idle_blocks + 1
+                )
+                if self._idle_blocks == _IDLE_BLOCKS:
+                    self.is_wanted = False
+
+    def turn(self, on: bool) -> None:
+        """Only call this outside any mode's `__torch_function__`, which puts the stack back."""
+        if self._hook is not None:
+            self._hook = self._hook.remove()
+        if on and not self._is_patched:
+            self._patches.enter_context(_DETOURS.installed())
+            self._is_patched = True
+        others = [
+            torch._C._pop_torch_function_stack()
+            for _ in range(torch._C._len_torch_function_stack())
+        ]
+        modes = [mode for mode in reversed(others) if mode is not self.mode]
+        if on:  # under the program's own modes, which come and go; torch's device must be lowest
+            modes.insert(int(bool(modes) and isinstance(modes[0], DeviceContext)), self.mode)
+        for mode in modes:
+            torch._C._push_on_torch_function_stack(mode)
+
+    def _want(self, on: bool) -> None:
+        """Turn at the next call of a module or an optimiser."""
+        self.is_wanted, self._idle_steps, self.mode.calls = on, 0, 0
+        if self._hook is None:
+            self._hook = register_module_forward_pre_hook(_turn_if_wanted)
+
+    def review(self, steps: int) -> None:
+        """Count steps that have ended, and stop if they have gained nothing."""
+        self.mode.calls = 0
+        verdicts.end_step()
+        if verdicts.passes > self._passes or not self.mode.fewest:
+            self._passes, self._idle_steps = verdicts.passes, 0
+        elif self.is_wanted:
+            self._idle_steps += steps
+            if self._idle_steps >= _IDLE_STEPS:
+                self._want(False)
+
+    def missed(self, inputs: Any) -> None:
+        """Note a derivative that the recording did not see, and start again if it could gain."""
+        with DisableTorchFunction():
+            reason = obstacle(inputs, self.mode.fewest)
+        caller(self.reports[-1]).note(False, reason or _PAUSED)
+        if reason is None:
+            self._want(True)
+
+
+switch = Switch()
+
+
+def _is_innermost() -> bool:
+    """Whether our mode would get the next call, which it would not from inside itself."""
+    is_enabled = not torch.compiler.is_compiling() and torch._C._is_torch_function_mode_enabled()
+    return is_enabled and torch.overrides._get_current_function_mode() is switch.mode
+
+
+def _is_safe() -> bool:
+    return not torch.compiler.is_compiling() and bool(switch.reports) and not tape.is_replaying
+
+
+def _turn_if_wanted(*_: Any) -> None:
+    if _is_safe() and switch._hook is not None and torch._C._current_graph_task_id() < 0:
+        switch.turn(switch.is_wanted)
+
+
+def _before_update(optimizer: Any, args: Any, kwargs: Any) -> Any:
+    if not _is_safe():
+        return None
+    switch.turn(False)
+
+    def recorded(closure: Any) -> Any:
+        def run() -> Any:
+            switch.turn(switch.is_wanted)
+            try:
+                return closure()
+            finally:
+                switch.turn(False)
+
+        return run if callable(closure) else closure
+
+    if "closure" in kwargs:
+        return args, kwargs | {"closure": recorded(kwargs["closure"])}
+    return (args[0], *map(recorded, args[1:2]), *args[2:]), kwargs
+
+
+def _after_update(optimizer: Any, args: Any, kwargs: Any) -> None:
+    if _is_safe():
+        switch.turn(switch.is_wanted)
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, new: Any) -> Iterator[None]:
+    old = vars(owner).get(name)
+    setattr(owner, name, new)
+    try:
+        yield
+    finally:
+        delattr(owner, name) if old is None else setattr(owner, name, old)
+
+
+def _watch(stack: contextlib.ExitStack) -> None:
+    engine = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+
+    def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if _is_safe() and torch._C._current_graph_task_id() < 0:
+            if kwargs.get("accumulate_grad"):
+                tape.end_step(keeps_graph=args[1])
+                switch.review(1)
+            elif len(args) > 3:
+                switch.missed(args[3])
+        return engine(outputs, *args, **kwargs)
+
+    stack.enter_context(_replaced(torch.autograd, "_engine_run_backward", run_backward))
+    stack.enter_context(register_optimizer_step_pre_hook(_before_update))
+    stack.enter_context(register_optimizer_step_post_hook(_after_update))
+
+
+def _detour(stack: contextlib.ExitStack) -> None:
+    """The ways into torch that no mode sees."""
+    # Loading the compiler, as any optimiser does, takes note of these; it must see torch's own.
+    _ = torch._dynamo
+    base = torch._C.TensorBase
+    apply = vars(torch._C._FunctionBase)["apply"]
+
+    def apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(a, Pending) for a in args):
+            args = real(args)
+        return apply.__get__(None, cls)(*args, **kwargs)
+
+    def as_subclass(tensor: Tensor, cls: Any) -> Any:
+        return _converted(tensor, cls, lambda tensor: base.as_subclass(tensor, cls))
+
+    def new(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1 or kwargs or not isinstance(args[0], Tensor):
+            return base.__new__(cls, *args, **kwargs)
+        return _converted(args[0], cls, functools.partial(base.__new__, cls))
+
+    def make_subclass(cls: Any, data: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return base._make_subclass(cls, real(data), *args, **kwargs)
+
+    def call_script(script: Any, *args: Any, **kwargs: Any) -> Any:
+        # torch.jit.script keeps the Python function, which means the same.
+        source = getattr(script, "_torchdynamo_inline", None)
+        if source and any(isinstance(a, Pending) for a in tree_leaves((args, kwargs))):
+            return source(*args, **kwargs)
+        return run_script(script, *args, **kwargs)
+
+    def backward(tensor: Tensor, *args: Any, **kwargs: Any) -> None:
+        """A place to stop, for a program with neither modules nor an optimiser."""
+        run_backward(tensor, *args, **kwargs)
+        if _is_innermost():
+            _turn_if_wanted()
+
+    run_backward: Any = Tensor.backward
+    stack.enter_context(_replaced(Tensor, "backward", functools.wraps(run_backward)(backward)))
+    run_script = torch.jit.ScriptFunction.__call__
+    stack.enter_context(_replaced(torch.jit.ScriptFunction, "__call__", call_script))
+    function = torch.autograd.function._SingleLevelFunction
+    stack.enter_context(_replaced(function, "apply", classmethod(apply_function)))
+    stack.enter_context(_replaced(Tensor, "as_subclass", as_subclass))
+    stack.enter_context(_replaced(Tensor, "_make_subclass", staticmethod(make_subclass)))
+    stack.enter_context(_replaced(Tensor, "__new__", staticmethod(new)))
+
+
+def _converted(tensor: Tensor, cls: Any, convert_real: Callable[[Tensor], Tensor]) -> Any:
+    if _is_innermost():
+        with torch.overrides._pop_mode_temporarily():
+            return convert(tensor, cls, convert_real, switch.mode.fewest)
+    return convert_real(real(tensor) if isinstance(tensor, Pending) else tensor)
+
+
+class _Shared:
+    """Changes to torch that stand for as long as any thread needs them."""
+
+    def __init__(self, install: Callable[[contextlib.ExitStack], None]) -> None:
+        self._install, self._stack = install, contextlib.ExitStack()
+        self._lock, self._users = threading.Lock(), 0
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        with self._lock:
+            if not self._users:
+                self._install(self._stack)
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._stack.close()
+
+
+_WATCHES, _DETOURS = _Shared(_watch), _Shared(_detour)

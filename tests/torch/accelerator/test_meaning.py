@@ -1,0 +1,364 @@
+"""A program means what it meant, wherever jets cannot follow and whenever it reads a value."""
+
+import copy
+import gc
+import io
+import pickle
+import threading
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import grad
+from torch.utils.checkpoint import checkpoint
+
+from sigmatower.torch import accelerate
+from tests.torch.accelerator.twice import d, mlp, outcomes, points, trained, twice
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, z):
+        ctx.save_for_backward(z)
+        return z**3
+
+    @staticmethod
+    def backward(ctx, seed):
+        return 3 * ctx.saved_tensors[0] ** 2 * seed
+
+
+class Opinionated(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        return super().__torch_function__(
+            torch.cos if func is torch.sin else func, types, args, kwargs
+        )
+
+
+MIDDLES = {
+    "mean over points": lambda h: h - h.mean(0),
+    "batch norm": lambda h: nn.functional.batch_norm(h, None, None, training=True),
+    "neighbours": lambda h: h * h.roll(1, 0),
+    "complex": lambda h: torch.exp(1j * h).real,
+    "custom function": Cube.apply,
+    "dropout": lambda h: nn.functional.dropout(h, 0.3),
+    "noise": lambda h: h + torch.randn_like(h),
+    "detach": lambda h: h * h.detach(),
+    "mask": lambda h: torch.where(h > 0, h, 0.1 * h**2),
+    "masked rows": lambda h: h * h[h[:, 0] > -9].sum(1, keepdim=True),
+    "write through a view": lambda h: (g := h.clone(), g[:, :2].mul_(3))[0],
+    "assignment": lambda h: (g := h * 1, g.__setitem__((slice(None), 0), h[:, 1] ** 2))[0],
+    "checkpoint": lambda h: checkpoint(lambda z: torch.sin(z) * z, h, use_reentrant=False),
+    "vmap": torch.func.vmap(lambda z: z * z.sum()),
+    "subclass with rules": lambda h: torch.sin(h.as_subclass(Opinionated)).as_subclass(
+        torch.Tensor
+    ),
+    "float32": lambda h: h + 0 * h.float().double(),
+    "numpy scalar": lambda h: h * h.detach().numpy().max(),
+}
+
+
+@pytest.mark.parametrize("name", MIDDLES)
+def test_anything_between_layers(name):
+    def program():
+        net, x = mlp(), points()
+        u = net[2:](MIDDLES[name](net[:2](x)))
+        g = d(u, x)
+        return trained((u + g[:, :1] * d(g[:, 1], x)).square().mean(), net, x), u, g
+
+    twice(program)
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"), [("mean over points", "points"), ("custom function", "custom Function")]
+)
+def test_the_report_has_the_line_and_the_reason(name, reason):
+    def program():
+        x = points()
+        return grad(MIDDLES[name](mlp()(x)).square().sum(), x, create_graph=True)[0] + 0
+
+    (entry,) = twice(program).entries
+    assert entry[:3] == (__file__, program.__code__.co_firstlineno + 2, False)
+    assert reason in entry.detail
+
+
+CHANGES = {
+    "optimiser": lambda net, x: torch.optim.SGD(net.parameters(), 1.0).step(),
+    "weights through data": lambda net, x: net[0].weight.data.mul_(2),
+    "points through numpy": lambda net, x: x.detach().numpy().fill(0.5),
+    "new memory": lambda net, x: setattr(x, "data", torch.zeros_like(x)),
+    "dtype": lambda net, x: net.float(),
+    "frozen": lambda net, x: (net.requires_grad_(False), x.requires_grad_(False)),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.parametrize("middle", ["noise", "mean over points"])
+def test_a_late_read_gives_the_value_from_before(name, middle):
+    def program():
+        net, x = mlp(), points()
+        hidden = MIDDLES[middle](net[:2](x))
+        u = net[2:](hidden)
+        g = d(u, x)
+        unused = d(g[:, 1], x)
+        g.square().mean().backward()
+        CHANGES[name](net, x)
+        return hidden, u, g, unused
+
+    twice(program)
+
+
+PROGRAMS = []
+program = PROGRAMS.append
+
+
+@program
+def gradients_in_weights():
+    net, x = mlp(), points()
+    loss = d(d(net(x), x)[:, 0], x).square().mean()
+    first = grad(loss, net[0].weight, create_graph=True)[0]
+    return first, trained(loss + first.square().sum(), net, x)
+
+
+@program
+def gradient_in_a_value_on_the_way():
+    net, x = mlp(), points()
+    u = net(x)
+    g = d(u, x)
+    loss = (u * g).square().mean()
+    loss.backward(retain_graph=True)
+    return loss.item(), grad(loss, u, retain_graph=True), grad(loss, g, retain_graph=True)
+
+
+@program
+def stress_from_an_energy():
+    net, x = mlp(), points()
+    strain = d(net(x), x)
+    stress = d(Cube.apply(strain).sum(1) + (strain**4).sum(1), strain)
+    return trained(d(stress[:, 0], x).square().mean(), net, x)
+
+
+@program
+def hooks_and_retained_gradients():
+    net, x, seen = mlp(), points(), []
+    hidden = net[:2](x)
+    u = net[2:](hidden)
+    g = d(u, x)
+    loss = (u * g).square().mean()
+    u.retain_grad()
+    hidden.register_hook(lambda seed: seen.append(seed) or 2 * seed)
+    return trained(loss + d(u, x).sum(), net, x), u.grad, seen
+
+
+@program
+def hook_on_the_points():
+    net, x = mlp(), points()
+    x.register_hook(lambda seed: 3 * seed)
+    return trained(d(net(x), x).square().mean(), net, x)
+
+
+@program
+def backward_into_chosen_inputs():
+    net, x = mlp(), points()
+    u = net(x)
+    (u * d(u, x)).sum().backward(inputs=[u, net[0].weight])
+    return u.grad, net[0].weight.grad, x.grad
+
+
+@program
+def seeds_that_are_not_ones():
+    net, x, v = mlp(2, 2), points(), points()
+    u = net(x)
+    pulled = d(u, x, grad_outputs=v)
+    pushed = d(pulled, v, grad_outputs=torch.randn(12, 2, dtype=torch.float64))
+    both = grad([u, u[:, 0].mean()], x, [u, None], create_graph=True)[0]
+    return trained((pushed * d(both, x)).sum(), net, x, v)
+
+
+@program
+def seed_changed_afterwards():
+    net, x, v = mlp(), points(), torch.ones(12, 1, dtype=torch.float64)
+    g = d(net(x), x, grad_outputs=v)
+    v *= 2
+    return g
+
+
+@program
+def unused_inputs():
+    net, x, t = mlp(), points(), points()
+    u = net(x)
+    with pytest.raises(RuntimeError, match="not have been used"):
+        d(u, t)
+    return d(u, t, allow_unused=True), d(u, t, materialize_grads=True), d(u, x)
+
+
+@program
+def errors_come_on_their_own_line():
+    net, x = mlp(), points()
+    u = net(x)
+    for bad in (lambda: u @ u, lambda: grad(u, x), lambda: d(u, x, grad_outputs=x), u.numpy):
+        with pytest.raises(RuntimeError):
+            bad()
+    with pytest.raises(torch.linalg.LinAlgError):
+        torch.linalg.cholesky(-(u[..., None] ** 2))
+    return u
+
+
+@program
+def two_networks_with_a_backward_pass_each():
+    first, second, x = mlp(), mlp(), points()
+    losses = [d(net(x), x).square().mean() for net in (first, second)]
+    return (losses[0] + losses[1]).item(), trained(losses[0], first), trained(losses[1], second, x)
+
+
+@program
+def backward_twice_with_the_graph_kept():
+    net, x = mlp(), points()
+    u = net(x)
+    g = d(u, x)
+    g.square().mean().backward(retain_graph=True)
+    return trained(d(g[:, 0], x).square().mean() + u.mean(), net, x)
+
+
+@program
+def views_go_on_sharing_memory():
+    net, x = mlp(), points()
+    g = d(net(x), x)
+    left, whole = g[:, 0], g.view(-1)
+    before = left * 2
+    before.sum().item()
+    with torch.no_grad():
+        left += 1
+    total = torch.zeros(12, 2, dtype=torch.float64)
+    row, array = total[0], torch.zeros(12, dtype=torch.float64).numpy()
+    total += g * 2
+    torch.from_numpy(array).add_(d(net(x), x, create_graph=False)[:, 0])
+    return g, left, whole, before, row, array.tolist()
+
+
+@program
+def a_view_of_points_that_are_drawn_again():
+    net, both, losses = mlp(), points(), []
+    x, t = both[:, :1], both[:, 1:]
+    for _ in range(2):
+        losses.append(trained(d(d(net(torch.cat([x, t], 1)), x), t).square().mean(), net)[0])
+        both.data.uniform_()
+    return losses, both.grad
+
+
+@program
+def a_derivative_without_a_graph_is_a_constant():
+    net, x = mlp(), points()
+    u = net(x)
+    weight = d(u, x, create_graph=False, retain_graph=True) ** 2
+    return trained(d(weight * u, x).square().mean() + (weight * u).sum(), net, x)
+
+
+@program
+def differentiated_in_a_tensor_and_its_column():
+    net, both = mlp(), points()
+    x = both[:, :1]
+    u = net(torch.cat([x, both[:, 1:]], 1))
+    return trained(d(d(u, both)[:, 1], x).square().mean(), net, both)
+
+
+@program
+def read_in_other_states():
+    net, x, found = mlp(), points(), []
+    for state in (
+        torch.no_grad(),
+        torch.inference_mode(),
+        torch.autocast("cpu"),
+        torch.device("meta"),
+    ):
+        g = d(net(x), x)
+        with state:
+            found.append(g.sum().item())
+        found.append(trained(g.square().sum(), net, x)[0])
+    return found, x.grad
+
+
+@program
+def read_in_another_thread():
+    net, x, found = mlp(), points(), []
+    g = d(net(x), x)
+    thread = threading.Thread(target=lambda: found.append(g + 1))
+    thread.start()
+    thread.join()
+    return found
+
+
+@program
+def saved_and_copied():
+    net, x, file = mlp(), points(), io.BytesIO()
+    new = lambda: d(net(x), x, create_graph=False)  # noqa: E731
+    torch.save(new(), file)
+    file.seek(0)
+    copies = torch.load(file), copy.deepcopy(new()), pickle.loads(pickle.dumps(new()))
+    return copies, nn.Parameter(new()).data, f"{new().sum():.5f}", repr(d(net(x), x).shape)
+
+
+@program
+def functional_jacobians():
+    net, x = mlp(), points(3, 2)
+    jacobian = torch.autograd.functional.jacobian
+    return jacobian(net, x), jacobian(net, x, vectorize=True), torch.func.jvp(net, (x,), (x,))
+
+
+@program
+def torchscript_takes_the_gradient():
+    unit = torch.jit.CompilationUnit("""
+def gradient(u: Tensor, x: Tensor):
+    seeds: List[Optional[Tensor]] = [torch.ones_like(u)]
+    g = torch.autograd.grad([u], [x], seeds, create_graph=True)[0]
+    assert g is not None
+    return g
+""")
+    net, x = mlp(), points()
+    scripted = unit.gradient(unit.gradient(net(x), x)[:, 0], x)
+    return trained((scripted * unit.gradient(d(net(x), x)[:, 1], x)).sum(), net, x)
+
+
+@pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
+def test_program(program):
+    twice(program)
+
+
+def test_a_value_that_leaves_the_block_pending():
+    def run(block):
+        torch.manual_seed(0)
+        net, x = mlp(), points()
+        with block:
+            u = net(x)
+            g = d(u, x)
+            h = d(g[:, 0], x)
+        return trained((Cube.apply(h) * d(g[:, 1], x) + u).square().mean(), net, x)
+
+    torch.testing.assert_close(run(accelerate(always=True)), run(torch.enable_grad()))
+
+
+def test_nothing_is_kept_from_step_to_step():
+    net, history, total, sizes = mlp(), [], 0, []
+    optimizer = torch.optim.SGD(net.parameters(), 0.01)
+    gc.collect()
+    gc.disable()
+    try:
+        with accelerate(always=True) as report:
+            for _ in range(8):
+                x = points()
+                loss = d(d(net(x), x)[:, 0], x).square().mean()
+                total = total + loss
+                loss.backward()
+                optimizer.step()
+                history.append(loss)
+                sizes.append(sum(type(o) is torch.Tensor and o.ndim > 0 for o in gc.get_objects()))
+            x = points()
+            d(net(x), x).sum().item()
+            last = weakref.ref(x)
+            del x
+            assert last() is None
+    finally:
+        gc.enable()
+    assert not outcomes(report, on_jets=False)
+    assert sizes[-1] - sizes[3] <= 4  # autograd's graph of each loss holds that step's x

@@ -146,6 +146,18 @@ def test_float16_on_a_processor_that_cannot_convert_it():
     survives(code, SIGMATOWER_TARGET="SSE4")
 
 
+@pytest.mark.skipif(not HOST.architecture.startswith("x86"), reason="an x86 target")
+def test_a_processor_with_no_fused_multiply_add_keeps_its_digits():
+    code = """
+        import numpy as np, sigmatower as st
+        z = np.linspace(-9000, 9000, 1001, dtype="f4")
+        for name, points in ("sin", z), ("cos", z), ("tanh", z / 2000):
+            expected = getattr(np, name)(points.astype("f8"))
+            np.testing.assert_allclose(st.get_activation(name)(points), expected, rtol=1e-6)
+    """
+    survives(code, SIGMATOWER_TARGET="sse4")
+
+
 def test_the_largest_kernels_run_on_a_small_stack():
     survives("""
         import threading, torch, sigmatower as st

@@ -19,7 +19,9 @@ class Evaluation:
     def __init__(self, v: Vectors, program: Program, vectors: int | None = None) -> None:
         """`vectors` is the length of the kernel's loop, if `copies` must divide that."""
         self._v = v
-        natives = ("scale",) if v.target.vector_bytes == 64 else ()
+        natives = ["scale"] if v.target.vector_bytes == 64 else []
+        if not v.target.fma:  # our reduction by π/2 needs exact products
+            natives += "sin", "cos"
         lowered = lower(program.values, v.double, natives)
         rest = iter(lowered)
         self._results = [list(itertools.islice(rest, len(r.values))) for r in program.results]

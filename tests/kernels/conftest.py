@@ -11,22 +11,27 @@ from sigmatower.backends.torch import fused, launch
 from sigmatower.kernels.cpu import calls, elementwise
 
 
+def forbid(page):
+    if sys.platform == "win32":
+        before = ctypes.byref(ctypes.c_ulong())
+        assert ctypes.windll.kernel32.VirtualProtect(page, mmap.PAGESIZE, 1, before)
+    else:
+        assert ctypes.CDLL(None).mprotect(page, mmap.PAGESIZE, 0) == 0
+
+
 @pytest.fixture(params=["start", "end"])
 def guarded(request, monkeypatch):
     """Copies a tensor to where one of its ends touches a page that must not be read or written.
 
     The library's own outputs and working memory are placed likewise, and start out as NaN.
     """
-    if sys.platform != "linux":
-        pytest.skip("needs mprotect")
 
     def allocate(size):
         inner = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
         memory = np.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE), np.uint8)
         memory[:] = 255
         for offset in (0, inner + mmap.PAGESIZE):
-            page = ctypes.c_void_p(memory.ctypes.data + offset)
-            assert ctypes.CDLL(None).mprotect(page, mmap.PAGESIZE, 0) == 0
+            forbid(ctypes.c_void_p(memory.ctypes.data + offset))
         start = mmap.PAGESIZE + (inner - size) * (request.param == "end")
         return memory[start : start + size]
 

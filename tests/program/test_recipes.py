@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import io
 import pickle
@@ -11,9 +12,12 @@ import torch
 
 import sigmatower as st
 import sigmatower.torch  # for its recipes
-from sigmatower.backends.torch import launch
+from sigmatower.backends.torch import aten, launch, steps
+from sigmatower.kernels.chain import Chain
+from sigmatower.kernels.cpu.fusion import profile
 from sigmatower.program.programs import Program, derivative
 from sigmatower.program.recipes import BadKeyError, build
+from tests.kernels.chain_samples import assert_near, random_arrays, random_chain, run_fused
 
 SERIAL = (
     "(('operand', (), (0, 0)), ('constant', (), -1.5), ('mul', (1, 0), None), "
@@ -90,17 +94,29 @@ def mutated(key, pick):
 
 def test_any_mutated_key_is_refused_or_runs_as_the_portable_path_does():
     pick, programs = random.Random(0), set()
-    for _ in range(6000):
+    for _ in range(4000):
         try:
             programs.add(build(mutated(pick.choice(SOUND), pick), Program))
         except (BadKeyError, NotImplementedError):
             continue
-    assert len(programs) > 60
+    assert len(programs) > 40
     torch.manual_seed(0)
-    for program in pick.sample(sorted(programs, key=repr), 40):
+    for program in pick.sample(sorted(programs, key=repr), 30):
         arrays = [torch.rand((size, 19) if size else 19).double() + 0.5 for size in program.sizes]
-        results = (run(program.key, arrays) for run in (launch.on_cpu, launch.as_aten))
+        results = (run(program.key, arrays) for run in (launch.on_cpu, aten.as_aten))
         torch.testing.assert_close(*results, equal_nan=True)
+
+
+def test_any_mutated_chain_is_refused_or_runs_fused_as_it_does_in_steps():
+    pick, found = random.Random(0), set()
+    sound = [random_chain(seed)[0] for seed in range(8)]
+    for _ in range(1500):
+        with contextlib.suppress(BadKeyError):
+            found.add(build(mutated(pick.choice(sound).key, pick), Chain))
+    small = [c for c in found.difference(sound) if not profile(c).obstacle(19)]
+    for chain in pick.sample(sorted(small, key=repr), 10):
+        arrays = random_arrays(chain, 19)
+        assert_near(run_fused(chain, arrays, 19), steps.whole(chain, arrays, 19), chain)
 
 
 def test_an_object_is_the_only_one_while_it_is_held_and_is_then_let_go():

@@ -1,0 +1,147 @@
+"""The Jacobian of some residuals with respect to the weights.
+
+It is held transposed, with a line for each weight, because the kernels' lanes run across points.
+"""
+
+import itertools
+import logging
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sigmatower.torch.optim.assembly import assemble
+from sigmatower.torch.optim.attribution import attribute, random_seed
+from sigmatower.torch.optim.residuals import Closure, Weights, evaluate
+from sigmatower.torch.optim.sites import find_sites
+
+_log = logging.getLogger("sigmatower")
+
+
+def weight_jacobian(closure: Closure, params: Iterable[Tensor]) -> Tensor:
+    """The derivative of every residual that `closure()` returns with respect to every weight.
+
+    The rows are the residuals' elements, flattened and in order, with no scaling. The columns are
+    the elements of those `params` that require a gradient, in the same way.
+
+    >>> line = torch.nn.Linear(1, 1)
+    >>> weight_jacobian(lambda: line(torch.tensor([[2.0], [3.0]])), line.parameters()).round()
+    tensor([[2., 1.],
+            [3., 1.]])
+    """
+    weights, residuals = Weights(params), evaluate(closure)
+    jacobian = Jacobian(residuals, weights, [1.0] * len(residuals))
+    return jacobian.transposed(range(jacobian.rows)).T
+
+
+class Jacobian:
+    """Of the residuals laid end to end, each times its factor."""
+
+    def __init__(
+        self, residuals: Mapping[Any, Tensor], weights: Weights, factors: Sequence[float]
+    ) -> None:
+        edges = [0, *itertools.accumulate(r.numel() for r in residuals.values())]
+        self.weights, self.rows = weights, edges[-1]
+        self._parts = {
+            range(*ends): _Part(name, residual, weights, factor)
+            for (name, residual), factor, ends in zip(
+                residuals.items(), factors, itertools.pairwise(edges), strict=True
+            )
+            if residual.numel() and weights.reach(residual)
+        }
+        if self.rows and not self._parts:
+            raise ValueError(
+                "no residual depends on the parameters; the closure must run the network, with no "
+                "detach() or no_grad() around it"
+            )
+
+    @torch.no_grad()
+    def transposed(self, rows: range) -> Tensor:
+        """These rows of J, as columns. Each residual's are checked against Jᵀv for a random v."""
+        weights, pieces = self.weights, []
+        pitch = (-(-len(rows) // 8) | 1) * 8  # whole cache lines, spread over the cache's sets
+        out = weights.zeros((weights.count, pitch), weights.dtype)[:, : len(rows)]
+        for span, part in self._parts.items():
+            start, stop = max(rows.start, span.start), min(rows.stop, span.stop)
+            if start < stop:
+                own = slice(start - span.start, stop - span.start)
+                v = torch.zeros_like(part.seed)
+                v[own] = part.seed[own]
+                block = out[:, start - rows.start : stop - rows.start]
+                pieces.append((part, block, own, v[own].to(out.dtype), part.gradient(v)))
+        # A residual that cancels to rounding, as a periodic pair can, is judged beside the others.
+        floor = 1e-2 * sum(expected.norm() for *_, expected in pieces)
+        for part, block, own, v, expected in pieces:
+            if not expected.isfinite().all():
+                block[~expected.isfinite()] = math.nan
+                continue
+            for _ in part.attempts(block, own):
+                if (block @ v - expected).norm() <= part.tolerance * (expected.norm() + floor):
+                    break
+        return out
+
+    def gradient(self, seed: Tensor) -> Tensor:
+        """Jᵀ·seed, without J."""
+        total = seed.new_zeros(self.weights.count)
+        for span, part in self._parts.items():
+            total += part.gradient(seed[span.start : span.stop])
+        return total
+
+
+class _Part:
+    """One residual, and the routes to its Jacobian."""
+
+    def __init__(self, name: Any, residual: Tensor, weights: Weights, factor: float) -> None:
+        self.name, self.residual, self.weights, self.factor = name, residual, weights, factor
+        self.seed = random_seed(residual) - 1.5
+        eps = max(torch.finfo(x.dtype).eps for x in (residual, *weights.params))
+        self.tolerance = eps**0.6
+        sites, self._others = find_sites(residual, weights.params)
+        self._shares = attribute(residual, sites)
+
+    def gradient(self, seed: Tensor) -> Tensor:
+        seed = (self.factor * seed).to(self.residual.dtype).view(self.residual.shape)
+        return self.weights.flatten(self.weights.backward(self.residual, seed))
+
+    def attempts(self, out: Tensor, rows: slice) -> Iterator[None]:
+        """Fill `out` by one route after another, from the quickest to the one that always holds."""
+        for fast, slow in (self._shares, self._others), ([], self.weights.params):
+            # A column costs about two rows.
+            if fast is not None and 2 * sum(p.numel() for p in slow) < out.shape[1] + (not slow):
+                assemble(fast, self.factor, self.weights, out, rows.start)
+                if not slow or self._columns(slow, out, rows):
+                    yield
+                out.zero_()
+        _log.info("residual %r takes a backward pass for each of %d rows", self.name, out.shape[1])
+        for column, row in enumerate(range(rows.start, rows.stop)):
+            out[:, column] = self.gradient(_unit(self.seed, row))
+        yield
+
+    @torch.enable_grad()
+    def _columns(self, params: Sequence[Tensor], out: Tensor, rows: slice) -> bool:
+        """Jᵀv is linear in v, so differentiating one of its elements gives a column of J."""
+        count = sum(p.numel() for p in params)
+        _log.info("residual %r takes a backward pass for each of %d weights", self.name, count)
+        v = torch.zeros_like(self.residual, requires_grad=True)
+        try:
+            sums = torch.autograd.grad(
+                self.residual, params, v, create_graph=True, allow_unused=True
+            )
+            for p, total in zip(params, sums, strict=True):
+                if total is not None and total.requires_grad:
+                    for line, element in zip(
+                        out[self.weights.places[p]], total.reshape(-1), strict=True
+                    ):
+                        (column,) = torch.autograd.grad(element, v, retain_graph=True)
+                        line.copy_(self.factor * column.reshape(-1)[rows])
+        except RuntimeError:  # some operation has no second derivative
+            return False
+        return True
+
+
+def _unit(like: Tensor, index: int) -> Tensor:
+    unit = torch.zeros_like(like)
+    unit[index] = 1
+    return unit

@@ -1,0 +1,105 @@
+"""What the user hands over: a closure's residuals, and the parameters as one vector."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from sigmatower.backends.torch.launch import empty
+
+Closure: TypeAlias = Callable[[], Tensor | Sequence[Tensor] | Mapping[Any, Tensor]]
+
+_EXAMPLE = "such as `return [equation, net(border) - values]`"
+
+
+def evaluate(closure: Closure | None) -> dict[Any, Tensor]:
+    """The residuals by their keys or positions."""
+    if not callable(closure):
+        raise TypeError(
+            f"the closure must be a function that returns residuals, {_EXAMPLE}; got "
+            f"{type(closure).__name__}"
+        )
+    with torch.enable_grad():
+        result = closure()
+    residuals: dict[Any, Any]
+    if isinstance(result, Mapping):
+        residuals = dict(result)
+    else:
+        residuals = dict(enumerate(result if isinstance(result, list | tuple) else [result]))
+    for residual in residuals.values():
+        if not isinstance(residual, Tensor) or not residual.is_floating_point():
+            found = residual.dtype if isinstance(residual, Tensor) else type(residual).__name__
+            raise TypeError(
+                "the closure must return a real floating-point tensor, or a list or dict of them, "
+                f"{_EXAMPLE}; got {found}"
+            )
+    if not any(residual.ndim for residual in residuals.values()):
+        raise ValueError(
+            f"the closure returned {'a summed loss' if residuals else 'no residual'}. Return the "
+            f"residuals before they are squared and averaged, {_EXAMPLE}, and do not call "
+            "backward(). If a residual really is one number, return it with .reshape(1)"
+        )
+    return residuals
+
+
+class Weights:
+    """The parameters that require a gradient, laid end to end."""
+
+    def __init__(self, params: Iterable[Tensor]) -> None:
+        params = [params] if isinstance(params, Tensor) else list(params)
+        self.params = [p for p in dict.fromkeys(params) if p.requires_grad]
+        if not self.params:
+            raise ValueError("none of the parameters requires a gradient")
+        self.places: dict[Tensor, slice] = {}
+        self.count = 0
+        for p in self.params:
+            if p.dtype not in (torch.float32, torch.float64):
+                raise TypeError(f"the parameters must be float32 or float64, got {p.dtype}")
+            self.places[p] = slice(self.count, self.count + p.numel())
+            self.count += p.numel()
+        self.dtype = functools.reduce(torch.promote_types, (p.dtype for p in self.params))
+        self.device = self.params[0].device
+
+    def reach(self, residual: Tensor) -> bool:
+        """Whether any of them is in this tensor's graph."""
+        stack: list[Any] = [get_gradient_edge(residual).node] if residual.requires_grad else []
+        seen = {None}
+        while stack:
+            if (node := stack.pop()) not in seen:
+                if getattr(node, "variable", None) in self.places:
+                    return True
+                seen.add(node)
+                stack += [source for source, _ in node.next_functions]
+        return False
+
+    def flatten(self, parts: Iterable[Tensor | None]) -> Tensor:
+        """One tensor for each parameter as a vector. None stands for zeros."""
+        return torch.cat(
+            [
+                p.new_zeros(p.numel()) if part is None else part.to_dense().reshape(-1)
+                for p, part in zip(self.params, parts, strict=True)
+            ]
+        )
+
+    def backward(self, output: Any, seed: Tensor) -> Sequence[Tensor | None]:
+        """An ordinary backward pass from a tensor or an edge, which keeps the graph."""
+        return torch.autograd.grad(
+            [output], self.params, [seed], retain_graph=True, allow_unused=True
+        )
+
+    def zeros(self, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
+        """A large matrix on their device."""
+        if self.device.type == "cpu":
+            return empty(shape, dtype).zero_()
+        return torch.zeros(shape, dtype=dtype, device=self.device)
+
+    def read(self) -> Tensor:
+        return self.flatten(p.detach() for p in self.params)
+
+    def write(self, vector: Tensor) -> None:
+        """Through `data`, so that a graph made earlier serves again once its weights are back."""
+        for p, place in self.places.items():
+            p.data.copy_(vector[place].view(p.shape))

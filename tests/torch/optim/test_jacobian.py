@@ -1,0 +1,110 @@
+import logging
+import random
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from sigmatower.torch import derivatives
+from sigmatower.torch.optim import sites, weight_jacobian
+from tests.torch.optim.closures import DX, FAST, GENERAL, Case, by_rows
+
+
+@pytest.fixture
+def log(caplog):
+    caplog.set_level(logging.INFO, "sigmatower")
+    return caplog
+
+
+def check(closure, params, tolerance=1e-12):
+    params = list(params)
+    expected = by_rows(closure, params)
+    atol = tolerance * float(expected.abs().max())
+    assert_close(weight_jacobian(closure, params), expected, rtol=0, atol=atol)
+
+
+@pytest.mark.parametrize("name", FAST)
+def test_the_fast_route(name, log):
+    case = Case(points=70)
+    check(lambda: FAST[name](case), case.parameters())
+    assert not log.messages
+
+
+@pytest.mark.parametrize("name", FAST)
+def test_the_fast_route_in_float32(name, log):
+    """With enough rows that an index has three digits. One product stands for all the rows."""
+    single, double = Case(torch.float32, points=4200), Case(points=4200)
+    double.x, double.border = single.x.double(), single.border.double()
+    found, expected = (
+        weight_jacobian(lambda c=c: FAST[name](c), c.parameters()) for c in (single, double)
+    )
+    assert found.dtype == torch.float32 and not log.messages
+    assert (found - expected).norm() < 1e-5 * expected.norm()
+
+
+@pytest.mark.parametrize("name", GENERAL)
+def test_the_general_routes(name):
+    case = Case(points=70)
+    check(lambda: GENERAL[name](case), case.parameters())
+
+
+def test_mixed_points_take_the_fewer_of_rows_and_weights(log):
+    case = Case()
+    for x in (case.x, case.x[:80]):
+        check(lambda x=x: case.net(x).cumsum(0), case.net.parameters())
+    assert [message.split(" of ")[1] for message in log.messages] == ["44 weights", "80 rows"]
+
+
+def test_a_wrong_fast_jacobian_is_caught(monkeypatch, log):
+    add = sites._Product.add
+    monkeypatch.setattr(
+        sites._Product, "add", lambda s, c, rows, scale, out: add(s, c, rows, scale * 1.000001, out)
+    )
+    case = Case()
+    check(lambda: case.net(case.x), case.net.parameters())
+    assert log.messages
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_programs(seed):
+    case, rng = Case(points=24), random.Random(seed)
+    steps = [
+        lambda a, b: a * b,
+        lambda a, b: a.sin() - case.beta * b,
+        lambda a, b: a.roll(1, 0) + b,
+        lambda a, b: a.flip(1) * case.gains,
+        lambda a, b: a @ case.square,
+        lambda a, b: a - b.mean(0),
+        lambda a, b: a * b.sum(1, keepdim=True),
+        lambda a, b: torch.cat([a[5:], b[:5]]),
+        lambda a, b: case.flow(a[:, :2]),
+        lambda a, b: derivatives(case.flow, a[:, 1:], [DX**2])[0],
+    ]
+    program = [(rng.choice(steps), rng.randrange(i + 2)) for i in range(5)]
+
+    def closure():
+        values = [case.flow(case.x), case.burgers(case.flow)]
+        for step, other in program:
+            values.append(step(values[-1], values[other]))
+        return values[-1]
+
+    check(closure, case.parameters())
+
+
+def test_some_of_the_parameters_and_mixed_dtypes():
+    case = Case(points=30)
+    case.net[0].bias.requires_grad_(False)
+    assert weight_jacobian(case.burgers, case.net.parameters()).shape == (30, 39)
+    check(case.burgers, [case.net[2].bias, case.net[0].weight])
+    case.flow.float()
+    params = [*case.flow.parameters(), case.net[2].weight]
+    check(lambda: case.burgers() * case.flow(case.x.float()), params, 1e-6)
+
+
+def test_nothing_of_the_users_is_touched():
+    case = Case()
+    state = torch.get_rng_state()
+    with torch.no_grad():
+        found = weight_jacobian(lambda: FAST["nested_autograd"](case), case.parameters())
+    assert torch.equal(state, torch.get_rng_state()) and not found.requires_grad
+    assert all(p.grad is None for p in case.parameters())

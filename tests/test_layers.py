@@ -10,7 +10,7 @@ import sigmatower
 
 # From the bottom up.
 LAYERS = ["program", "algebra", "kernels", "backends", "core", "dictionary", "functions", "jets"]
-LAYERS += ["torch", "jax", "plot", "cli", "__main__"]
+LAYERS += ["torch", "jax", "plot", "notebook", "cli", "__main__"]
 FRAMEWORKS = {"torch", "jax"}
 #: Where an optional package enters. These imports must wait until it is known to be wanted.
 OPTIONAL = {
@@ -18,6 +18,8 @@ OPTIONAL = {
     ("backends", "backends.jax"),
     ("backends.torch.cuda", "kernels.cuda.machine"),
     ("cli", "plot"),
+    ("cli", "torch.accelerator.scripts"),
+    ("notebook", "torch"),
 }
 ROOT = Path(sigmatower.__file__).parent
 MODULES = {

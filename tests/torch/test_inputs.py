@@ -271,3 +271,14 @@ def test_new_directions_need_no_new_chain(together):
         )
         assert_close(sum(derivatives(net, x, operators))[:, 0], want)
     assert len(chains) == 1
+
+
+def test_many_operators_at_once():
+    net, x, symbols = network(5), points(columns=5), st.partials(5)
+    found = derivatives(
+        lambda x: (net(x), fixed(2)), x, [2, *(a * b for a in symbols for b in symbols)]
+    )
+    assert_close(torch.stack([y for y, _ in found[1:]], -1), hessian(net, x).flatten(-2))
+    assert_close(found[0][0].mul_(0.5), net(x))
+    assert_close(found[0][1], 2 * fixed(2))
+    assert not found[1][1].any()

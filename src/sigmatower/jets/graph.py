@@ -7,6 +7,7 @@ next call of a network arrives at the same nodes, and finds whatever was cached 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -115,8 +116,12 @@ def _union(bits: Iterable[Any]) -> int:
 def _dependence(node: Node) -> NDArray[np.object_]:
     found: Any
     if node.op == "gather" and any(arg.variables for arg in node.args):
-        flat = [np.broadcast_to(arg.dependence, arg.shape).ravel() for arg in node.args]
-        found = np.concatenate([*flat, np.zeros(1, object)])[node.data.array]
+        widths = [arg.width for arg in node.args]
+        flat = np.array([*(arg.variables for arg in node.args), 0], object).repeat([*widths, 1])
+        for arg, end in zip(node.args, itertools.accumulate(widths), strict=True):
+            if arg.dependence.ndim:
+                flat[end - arg.width : end].reshape(arg.shape)[...] = arg.dependence
+        found = flat[node.data.array]
     elif node.op in ("sum", "linear") and node.args[0].dependence.ndim:
         whole = np.broadcast_to(node.args[0].dependence, node.args[0].shape)
         axes = node.data if node.op == "sum" else -1
@@ -245,16 +250,18 @@ def gather(sources: Sequence[Node], index: ArrayLike) -> Node:
 @cached
 def gathered(sources: tuple[Node, ...], index: Table) -> Node:
     # A gather of gathers is one gather, of those arguments that it still reads.
-    originals = list(dict.fromkeys(arg for source in sources for arg in origin(source)[0]))
-    starts = dict(zip(originals, np.cumsum([0, *(arg.width for arg in originals)]), strict=False))
+    origins = [origin(source) for source in sources]
+    originals = list(dict.fromkeys(arg for args, _ in origins for arg in args))
+    widths = [arg.width for arg in originals]
+    starts = dict(zip(originals, itertools.accumulate(widths, initial=0), strict=False))
     flat = []
-    for source in sources:
-        args, own = origin(source)
-        moved = np.concatenate([*(places(arg).ravel() + starts[arg] for arg in args), [-1]])
-        flat.append(moved[own.ravel()])
+    for args, own in origins:
+        lengths = np.array([arg.width for arg in args])
+        shifts = np.repeat([starts[arg] for arg in args] - lengths.cumsum() + lengths, lengths)
+        flat.append(np.append(shifts + np.arange(len(shifts)), -1)[own.ravel()])
     found = np.concatenate([*flat, [-1]])[index.array]
-    owners = np.repeat(np.arange(len(originals)), [arg.width for arg in originals])
-    read = set(owners[found[found >= 0]].tolist())
+    owners = np.repeat(np.arange(len(originals)), widths)
+    read = set(np.unique(owners[found[found >= 0]]).tolist())
     # One argument must stay to give the result its rows.
     with_rows = [i for i, arg in enumerate(originals) if arg.rows is not None]
     if read.isdisjoint(with_rows):

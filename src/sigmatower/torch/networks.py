@@ -13,6 +13,9 @@ from sigmatower.jets import requests
 from sigmatower.torch.jet.running import Inputs, Network, differentiated, each, run
 from sigmatower.torch.jet.tensor import Jet
 
+# Each result of a chain has steps of its own, so more than this many leave it as one array.
+_MOST_RESULTS = 16
+
 
 def derivatives(
     net: Network,
@@ -50,12 +53,26 @@ def applied(net: Network, inputs: Inputs, operators: Any) -> Any:
         ]
         return functools.reduce(torch.add, terms)
 
-    def results(output: Any) -> Any:
-        found = [each(functools.partial(apply, operator), output) for operator in requested]
-        named = isinstance(operators, Mapping)
-        return dict(zip(operators, found, strict=True)) if named else tuple(found)
+    polynomials = tuple(terms for operator in requested for _, terms in operator.frozen)
+    plain = all(len(o.frozen) == 1 and not o.frozen[0][0] for o in requested)
+    if plain and len(requested) > _MOST_RESULTS:
+        columns: dict[int, Sequence[Tensor]] = {}
 
-    return run(net, inputs, [terms for o in requested for _, terms in o.frozen], results)
+        def column(k: int, stack: Tensor) -> Tensor:
+            if id(stack) not in columns:
+                columns[id(stack)] = stack.unbind(-1)
+            return columns[id(stack)][k].clone(memory_format=torch.contiguous_format)
+
+        stacks = _stacked(net, inputs, polynomials, lambda stack: stack)
+        found = [each(functools.partial(column, k), stacks) for k in range(len(requested))]
+    else:
+
+        def results(output: Any) -> list[Any]:
+            return [each(functools.partial(apply, operator), output) for operator in requested]
+
+        found = run(net, inputs, polynomials, results)
+    named = isinstance(operators, Mapping)
+    return dict(zip(operators, found, strict=True)) if named else tuple(found)
 
 
 def _stacked(

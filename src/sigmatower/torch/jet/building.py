@@ -19,7 +19,8 @@ from sigmatower.torch.jet.selections import Content
 from sigmatower.torch.jet.tensor import Jet
 from sigmatower.torch.jet.views import View
 
-_broadcast = functools.lru_cache(1024)(torch.broadcast_shapes)
+# torch.broadcast_shapes imports SymPy, which takes a second.
+_broadcast = torch._C._infer_size
 
 
 def value_of(x: Any) -> Any:

@@ -80,10 +80,9 @@ def differentiated(y: Any, polynomials: Any, inputs: Inputs, stacked: bool = Fal
     polynomials = polynomials if stacked else (polynomials,)
     content = y.content if type(y) is Jet else y
     if isinstance(content, Tensor):
-        if stacked:
-            return content.new_zeros(*content.shape, len(polynomials))
-        factor = dict(polynomials[0]).get((), 0)
-        return content * factor if factor else torch.zeros_like(content)
+        zeros, factors = torch.zeros_like(content), (dict(p).get((), 0) for p in polynomials)
+        found = [content * factor if factor else zeros for factor in factors]
+        return torch.stack(found, -1) if stacked else found[0]
     if inputs.first:
         polynomials = requests.shifted(polynomials, inputs.first)
     node, points = nesting.differentiate(content.node, polynomials, y.call.strict), content.points

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from sigmatower.algebra.channels import Algebra
+from sigmatower.algebra.channels import Algebra, channels
 from sigmatower.algebra.taylor import Taylor
-from sigmatower.program.programs import Program, Result, operand
+from sigmatower.program.programs import Program, Result, operand, operands
 from sigmatower.program.recipes import recipe
 from sigmatower.program.serial import Serial, deserialise
 from sigmatower.program.values import ZERO, Value
@@ -37,6 +37,21 @@ def carried(
         (algebra.numbers * (algebra.numbers > 1),) if algebra.numbers and len(wanted) > 1 else ()
     )
     return _stack(sizes + numbers, [jet[k] for k in wanted])
+
+
+@recipe
+def along_curve(program: Program, order: int) -> Program:
+    """(*operands, *their first derivatives along a curve, *their second, …) to the results' own."""
+    sizes, count = program.sizes, len(program.sizes)
+    orders = [operands(sizes, k * count) for k in range(order + 1)]
+    taylor = Taylor(channels([(((0,) * order, 1.0),)]).algebra)
+    jets = taylor.lift(program.values, {jet[0]: jet for jet in zip(*orders, strict=True)})
+    found = iter([jet[k] for k in range(order + 1) for jet in jets])
+    results = (
+        Result(tuple(next(found) for _ in result.values), result.stacked)
+        for result in program.results * (order + 1)
+    )
+    return Program(sizes * (order + 1), tuple(results))
 
 
 @recipe

@@ -61,6 +61,11 @@ def run(chain: Chain, arrays: Arrays, rows: int) -> Arrays:
     """The outputs, each in `shape_of` its slot."""
     if obstacle(chain, rows):
         return list(steps.run(*arrays, chain=chain, rows=rows))
+    if fusion.profile(chain).heavy_shared:
+        first, second, positions = split(chain)
+        shared = steps.run(*arrays, chain=first, rows=rows)
+        both = [*shared, *run(second, [*arrays, *shared], rows)]
+        return [both[i] for i in positions]
     work = Work(chain, rows, fusion.tile_groups(chain, rows))
     pairs = zip(arrays, chain.slots, strict=False)
     # The kernels trust these shapes and dtypes.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from dataclasses import dataclass
@@ -31,6 +32,10 @@ class Operator:
     terms: tuple[tuple[tuple[Any, ...], Polynomial], ...]
 
     __array_ufunc__ = None  # NumPy defers to the reflected operators
+
+    @functools.cached_property
+    def frozen(self) -> list[tuple[tuple[Any, ...], Terms]]:
+        return [(factors, tuple(polynomial.items())) for factors, polynomial in self.terms]
 
     @property
     def order(self) -> int:

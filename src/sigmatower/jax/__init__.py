@@ -9,8 +9,12 @@ from sigmatower.jax.networks import (
     jacobian,
     laplacian,
 )
+from sigmatower.jax.units import OMBU, Activation, OperatorBlock
 
 __all__ = [
+    "OMBU",
+    "Activation",
+    "OperatorBlock",
     "derivatives",
     "divergence",
     "explain",

@@ -70,7 +70,7 @@ class Interpreter(Arrays):
         """The operation at hand, and the innermost line of the user's that led to it."""
         lines = (source_info_util.summarize(each.source_info) for each in reversed(self._open))
         line = next(filter(None, lines), "an unknown line")
-        return f"{name or self.equation.params.get('name') or self.equation.primitive.name} at {line}"
+        return f"{name or name_of(self.equation)} at {line}"
 
     def refusal(self, reason: str) -> Exception:
         return NotImplementedError(f"{self.located()} has no rule for derivatives: {reason}")
@@ -166,6 +166,13 @@ def now(function: Callable[..., Sequence[Any]], *arrays: Any) -> list[Any]:
     with jax.ensure_compile_time_eval():
         results = function(*arrays)
     return [known(x) if isinstance(x, jax.core.Tracer) or not is_float(x.dtype) else np.asarray(x) for x in results]
+
+
+def name_of(equation: JaxprEqn) -> str:
+    """That of its primitive, or of the function that it calls."""
+    if equation.primitive.name.startswith("custom_") and "call_jaxpr" in equation.params:
+        return str(equation.params["call_jaxpr"].jaxpr.debug_info.func_name)
+    return str(equation.params.get("name", equation.primitive.name))
 
 
 def _label(equation: JaxprEqn) -> str:

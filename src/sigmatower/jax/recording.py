@@ -38,9 +38,8 @@ Term: TypeAlias = Node | Rows | jax.Array | NDArray[Any]
 
 def known(x: Any) -> Term:
     """As NumPy if it can be read now. A float stays as it is, since it is probably a weight."""
-    if isinstance(x, jax.Array) and (isinstance(x, jax.core.Tracer) or x.dtype.kind not in "biu"):
-        return x
-    return np.asarray(x)
+    whole = isinstance(x, jax.Array) and any(jnp.issubdtype(x.dtype, t) for t in (jnp.integer, bool))
+    return x if isinstance(x, jax.core.Tracer if whole else jax.Array) else np.asarray(x)
 
 
 def is_float(dtype: Any) -> bool:

@@ -16,7 +16,7 @@ from jax.scipy import special
 from sigmatower.core.registry import get_activation
 from sigmatower.dictionary import classical, mathematical, nqs, piecewise, smooth
 import sigmatower.jax.rules.control  # noqa: F401  (its rules come after these)
-from sigmatower.jax.interpreter import Interpreter, Rule, rule
+from sigmatower.jax.interpreter import Interpreter, Rule, name_of, rule
 from sigmatower.jax.recording import Rows, Term
 from sigmatower.jax.rules.elementwise import called, number
 from sigmatower.jets import functions, graph, matrices
@@ -119,16 +119,10 @@ def _body(params: dict[str, Any]) -> Any:
 
 def _bodies(jaxpr: Any, name: str) -> Iterator[Any]:
     for equation in jaxpr.eqns:
-        if _name(equation.params) == name:
+        if name_of(equation) == name:
             yield _body(equation.params)
         for inner in jaxprs_in_params(equation.params):
             yield from _bodies(inner, name)
-
-
-def _name(params: dict[str, Any]) -> str:
-    if "jvp_jaxpr_fun" in params:
-        return str(params["call_jaxpr"].jaxpr.debug_info.func_name)
-    return str(params.get("name", ""))
 
 
 @functools.lru_cache(256)
@@ -146,7 +140,7 @@ def _texts(name: str, batches: int, *avals: Any) -> set[str]:
 
 @rule("jit", "custom_jvp_call")
 def _recognised(it: Interpreter, *terms: Term, **params: Any) -> Any:
-    name, body = _name(params), _body(params)
+    name, body = name_of(it.equation), _body(params)
     if name in _FUNCTIONS:
         batches = range(1 + max(aval.ndim for aval in body.in_avals))
         if any(str(body) in _texts(name, count, *body.in_avals) for count in batches):

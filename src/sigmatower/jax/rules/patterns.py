@@ -113,7 +113,7 @@ _TOTAL = "reshaped", ("sum", "total", ("exp", "z"))
 
 
 @rule("div", thin=True)
-def _softmax(it: Interpreter, a: Term, b: Term) -> Node | None:
+def _softmax(it: Interpreter, a: Term, b: Term, **_: Any) -> Node | None:
     found = _match_all(it, ("div", ("exp", "z"), _TOTAL), "div", (a, b), {})
     if not found or not _lines_up(b, total := found["total"]):
         return None
@@ -121,14 +121,14 @@ def _softmax(it: Interpreter, a: Term, b: Term) -> Node | None:
 
 
 @rule("log", thin=True)
-def _logsumexp(it: Interpreter, a: Term) -> Node | None:
+def _logsumexp(it: Interpreter, a: Term, **_: Any) -> Node | None:
     if found := _match(it, _TOTAL, a, {}) or _match(it, ("abs", _TOTAL), a, {}):
         return graph.reshape(reductions.logsumexp(found["z"], _axes(found["total"])), a.shape)
     return None
 
 
 @rule("sub", thin=True)
-def _log_softmax(it: Interpreter, a: Term, b: Term) -> Node | None:
+def _log_softmax(it: Interpreter, a: Term, b: Term, **_: Any) -> Node | None:
     found = _match_all(it, ("sub", "z", ("log", _TOTAL)), "sub", (a, b), {})
     if not found or not _lines_up(b, total := found["total"]):
         return None
@@ -143,7 +143,7 @@ _SQUARES = _mean("squares", ("square", "z"))
 
 
 @rule("max", thin=True)
-def _variance(it: Interpreter, *terms: Term) -> Node | None:
+def _variance(it: Interpreter, *terms: Term, **_: Any) -> Node | None:
     """Normalisations hold a variance above 0 against rounding. Taken about the mean, it is so."""
     if found := _match_all(it, ("max", 0, _SQUARES), "max", terms, {}):
         (variance,) = (term for term in terms if isinstance(term, Node))

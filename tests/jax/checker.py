@@ -1,5 +1,7 @@
 """Compare `derivatives` with nested `jax.jvp`, in value and in the gradient of weights and points."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +17,7 @@ THIRD = [[(1,)], [(0, 0, 1)]]
 
 # The references are large and run once, so optimising them would take most of the time.
 _QUICK = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+quickly = functools.partial(jax.jit, compiler_options=_QUICK)
 
 
 def normal(*shape, seed=0):
@@ -66,7 +69,7 @@ def with_gradient(apply):
         results = apply(weights, x)
         return sum(jnp.sin(y).sum() for y in jax.tree.leaves(results)), results
 
-    return jax.jit(jax.grad(loss, (0, 1), has_aux=True), compiler_options=_QUICK)
+    return quickly(jax.grad(loss, (0, 1), has_aux=True))
 
 
 def check(f, weights, x=POINTS, operators=SECOND, tolerance=1e-10, reference=None, **options):

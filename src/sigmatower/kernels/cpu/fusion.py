@@ -41,7 +41,6 @@ class Profile:
         slots = [slot for slot in chain.slots if slot.per_row]
         steps = [step for step in chain.steps if chain.slots[step.output].per_row]
         computing = [step for step in steps if isinstance(step.op, Apply | Linear)]
-        layers = [step.op for step in steps if isinstance(step.op, Linear)]
         applied = [step for step in steps if isinstance(step.op, Apply)]
         dtypes = {slot.dtype for slot in slots}
         self._work = sum(_work(chain, step) for step in steps)
@@ -63,7 +62,7 @@ class Profile:
             self.reason = "only float32 and float64 are fused"
         elif len(dtypes) > 1:
             self.reason = "it mixes float32 and float64"
-        elif any(layer.inputs * layer.outputs > _LARGEST_LAYER for layer in layers):
+        elif any((s.size or 1) * s.width > _LARGEST_LAYER for s in chain.slots if not s.per_row):
             self.reason = "a layer this wide is left to BLAS"
         elif max(sizes + [_work(chain, step) // 8 for step in applied]) > _LARGEST_ROW:
             self.reason = "one point's values are too many for the cache"
@@ -114,7 +113,9 @@ def most_saved(chain: Chain, rows: int) -> int:
 
 @functools.lru_cache(256)
 def _saved_per_row(chain: Chain) -> int:
-    elements = sum(b.elements for b in {view.buffer for view in lower(chain)} if is_costly(b))
+    elements = sum(
+        b.lines * b.components for b in {view.buffer for view in lower(chain)} if is_costly(b)
+    )
     return elements + elements // 8 + 1
 
 
@@ -136,7 +137,7 @@ class Fused:
         offsets, self._saved_bytes = {}, 0
         for buffer in filter(needed.__contains__, costly):
             offsets[buffer] = self._saved_bytes
-            self._saved_bytes += buffer.slot.width * padded(groups * buffer.components)
+            self._saved_bytes += buffer.lines * padded(groups * buffer.components)
         self._saved: dict[Buffer, Word] = {
             buffer: Word("saved", offset, self._saved_bytes) for buffer, offset in offsets.items()
         }

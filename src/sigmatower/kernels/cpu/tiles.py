@@ -5,11 +5,11 @@ Each feature is one line of vectors: for each component, its `groups` of rows. A
 lines in a table of 32-bit offsets, so they may lie in any order. Offsets and strides are in bytes.
 """
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
-from sigmatower.kernels.cpu.ir import Function, Integer
+from sigmatower.kernels.cpu.evaluation import Evaluation
+from sigmatower.kernels.cpu.ir import Function, Integer, Variable
 from sigmatower.kernels.cpu.machine import Target
 from sigmatower.kernels.cpu.vectors import STORAGE, Vectors
 from sigmatower.program.programs import Program
@@ -22,7 +22,7 @@ TILE, LANES = "tile", "lanes"
 
 def scalar(target: Target, double: bool) -> Target:
     """With one lane, for arrays that all rows share."""
-    return dataclasses.replace(target, vector_bytes=8 if double else 4)
+    return target._replace(vector_bytes=8 if double else 4)
 
 
 def at(f: Function, pointer: str, *terms: tuple[Integer, Integer]) -> str:
@@ -44,13 +44,26 @@ def _term(v: Vectors, gradient: str, factor: str, total: str, careful: bool) -> 
     return v.apply("select", v.apply("equal", gradient, v.constant(0)), total, added)
 
 
+def prefetch(f: Function, pointer: str) -> None:
+    """Ask for a cache line. No address can fault."""
+    f.intrinsic("void", "prefetch.p0", ("ptr", pointer), ("i32", 0), ("i32", 2), ("i32", 1))
+
+
+def _read_ahead(f: Function, position: Variable, size: str) -> None:
+    """Ask for the next bytes of memory that a later call will read."""
+    with f.loop(0, size, 64) as offset:
+        prefetch(f, f.offset(position.get(), offset, "i8"))
+    position.set(f.offset(position.get(), size, "i8"))
+
+
 def product(
     target: Target, double: bool, lines: int, vectors: int, add: bool, careful: bool
 ) -> Function:
     """C = A·B or C += A·B, in blocks of `lines` × `vectors` that stay in registers.
 
     Arguments: A and its strides down and along; B and its table; C and its table; blocks down and
-    across; the length of the sum; the number of such products, and C's lines in each.
+    across; the length of the sum; the number of such products, and C's lines in each; and memory
+    to prefetch, with the bytes for each block.
     """
     f = Function()
     v, width = Vectors(f, target, double), target.vector_bytes
@@ -58,7 +71,9 @@ def product(
     b, b_tables, c, c_tables = (f.word(i, "ptr") for i in range(3, 7))
     down, across, length, runs, height = (f.word(i) for i in range(7, 12))
     block = [(i, j) for i in range(lines) for j in range(vectors)]
+    ahead = f.variable("ptr", f.word(12, "ptr"))
     with f.loop(0, runs) as run, f.loop(0, across) as n, f.loop(0, down) as m:
+        _read_ahead(f, ahead, f.word(13))
         top = f.mul(m, lines)
         a_lines = [at(f, a, (f.add(top, i), a_down)) for i in range(lines)]
         panel, b_table = (
@@ -86,7 +101,8 @@ def outer(target: Target, double: bool, tall: int, wide: int, add: bool, careful
     """C[o, i] = Σ G[o]·X[i] over runs and along lines, with each lane apart: a weight's gradient.
 
     Arguments: G, its table and its lines in a run; the same for X; C and its strides down and
-    along; blocks down and across; runs; the bytes of a line, and from one vector to the next.
+    along; blocks down and across; runs; the bytes of a line, and from one vector to the next;
+    and memory to prefetch, with the bytes for each block.
     """
     f = Function()
     v = Vectors(f, target, double)
@@ -94,7 +110,9 @@ def outer(target: Target, double: bool, tall: int, wide: int, add: bool, careful
     height, breadth, c_down, c_along = (f.word(i) for i in (2, 5, 7, 8))
     down, across, runs, length, step = (f.word(i) for i in range(9, 14))
     block = [(i, j) for i in range(tall) for j in range(wide)]
+    ahead = f.variable("ptr", f.word(14, "ptr"))
     with f.loop(0, down) as m, f.loop(0, across) as n:
+        _read_ahead(f, ahead, f.word(15))
         top, left = f.mul(m, tall), f.mul(n, wide)
         sums = {key: f.variable(v.type, "zeroinitializer") for key in block}
         with f.loop(0, runs) as run:
@@ -129,10 +147,9 @@ def apply(
     """
     f = Function()
     v = Vectors(f, target, double)
-    lowered = v.lower(program.values)
-    copies = max(n for n in range(1, v.copies(lowered) + 1) if groups % n == 0)
+    evaluation = Evaluation(v, program, groups)
+    copies, scratch = evaluation.copies, f.word(1 + 3 * len(kinds), "ptr") if f.scratch else ""
     first = len(program.sizes)
-    outputs = [(i, k) for i, r in enumerate(program.results) for k in range(len(r.values))]
     arrays = [(f.word(1 + 3 * i, "ptr"), f.word(2 + 3 * i, "ptr")) for i in range(len(kinds))]
     strides = [
         groups * target.vector_bytes if kind == TILE else f.word(3 + 3 * i)
@@ -158,8 +175,7 @@ def apply(
                     held[index, component] = v.broadcast(place(index, component, 0), kinds[index])
                 return held[index, component]
 
-            def write(position: int, copy: int, vector: str) -> None:
-                result, component = outputs[position]
+            def write(result: int, component: Integer, copy: int, vector: str) -> None:
                 index = first + result
                 if kinds[index] == LANES:
                     if copy:
@@ -176,5 +192,5 @@ def apply(
                 dtype = kinds[index] if kinds[index] in STORAGE else v.dtype
                 v.store(v.convert(vector, v.dtype, dtype), place(index, component, copy), dtype)
 
-            v.evaluate(lowered, copies, read, write)
+            evaluation.write(copies, read, write, scratch)
     return f

@@ -2,8 +2,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.jet import jet
 
 import sigmatower as st
+from sigmatower import backends
+from sigmatower.dictionary.units import unit
 
 TANH = st.get_activation("tanh")
 Z = np.array([0.0, 10.0, -0.3], np.float32)
@@ -42,3 +45,28 @@ def test_dtype_follows_jax(dtype):
 def test_complex_values_are_refused():
     with pytest.raises(TypeError, match="complex"):
         st.sigmoid(jnp.array([1j]))
+
+
+def test_jet_gives_the_tower_and_keeps_its_tails():
+    z, silu = jnp.array([0.0, -0.3, 30.0]), st.get_activation("silu")
+    series = [jnp.ones(3), jnp.zeros(3), jnp.zeros(3)]
+    for function in st.silu, jax.jit(st.silu):
+        value, orders = jet(function, [z], [series])
+        np.testing.assert_allclose([value, *orders], silu.tower(np.asarray(z), 3), rtol=1e-5)
+
+
+def test_jet_follows_a_curve_through_a_parameter():
+    def ours(s):
+        return st.get_activation("softabs", eps=s * s).tower(jnp.sin(s), 1)[1]
+
+    def theirs(s):
+        return jnp.sin(s) / jnp.sqrt(jnp.sin(s) ** 2 + s**4)
+
+    found, expected = (jet(f, [jnp.array(0.7)], [[1.0, 0.5, -2.0]])[1] for f in (ours, theirs))
+    np.testing.assert_allclose(found, expected, rtol=1e-4)
+
+
+def test_every_component_of_a_stack_has_its_gradient():
+    formula, biases = unit(TANH.formula, 2), jnp.array([0.5, -1.0])
+    found = jax.grad(lambda b: backends.derivative(formula, 0, jnp.array(0.0), [b, 2 * b]))(biases)
+    np.testing.assert_allclose(found, jax.grad(lambda b: (2 * b * jnp.tanh(b)).sum())(biases), 1e-6)

@@ -102,7 +102,7 @@ def test_the_cpu_runs_two_kernels_and_other_devices_none(expected):
         traced = jax.jit(jax.grad(loss(f))).trace(WEIGHTS, X)
         assert traced.lower().as_text().count("custom_call") == 2
     for platform in "cuda", "tpu":
-        assert "custom_call" not in traced.lower(lowering_platforms=[platform]).as_text()
+        assert "custom_call" not in traced.lower(lowering_platforms=(platform,)).as_text()
     exported = jax.export.export(jax.jit(jax.grad(loss(ours))))(WEIGHTS, X)
     assert "custom_call" not in exported.mlir_module()
     close(exported.call(WEIGHTS, X), expected)

@@ -1,7 +1,7 @@
 """What the graph needs to know of a pointwise node's expression."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from sigmatower.dictionary import classical, mathematical, trigonometric
 from sigmatower.program.calculus import differentiated
@@ -44,11 +44,7 @@ def still(z: Value) -> Value:
 
 def substituted(expression: Value, values: Sequence[Value]) -> Value:
     """With these values in place of its operands."""
-    return replaced(expression, dict(zip(operands((0,) * len(values)), values, strict=True)))
-
-
-def replaced(expression: Value, values: Mapping[Value, Value]) -> Value:
-    found = dict(values)
+    found = dict(zip(operands((0,) * len(values)), values, strict=True))
     for value in in_order([expression]):
         if value not in found:
             args = [found[arg] for arg in value.args]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from sigmatower.program.calculus import cotangents, tangents
 from sigmatower.program.formula import HIGHEST_SINGLE_PRECISION_ORDER, Formula, Order, expanded
 from sigmatower.program.recipes import BadKeyError, Keyed, build, recipe
-from sigmatower.program.values import ONE, Value, node
+from sigmatower.program.values import ONE, Value, in_order, node
 
 # Far more than any request within the limits needs, and few enough to refuse a damaged key at once.
 _LARGEST_STACK = 1 << 18
@@ -99,6 +99,17 @@ def tower(function: Formula, n: Order) -> Program:
 def careful(program: Program) -> Program:
     """The same results, of which one that is unused or discarded adds nothing to a gradient."""
     return Program(program.sizes, program.results, careful=True)
+
+
+@recipe
+def unstacked(program: Program) -> Program:
+    """With an operand for each component of a stack, and likewise a result."""
+    old = operands(program.sizes)
+    new = dict(zip(old, operands(sizes := (0,) * len(old)), strict=True))
+    for value in in_order(program.values):
+        if value not in new:
+            new[value] = node(value.op, *map(new.__getitem__, value.args), data=value.data)
+    return Program(sizes, tuple(Result((new[v],)) for v in program.values), program.careful)
 
 
 @recipe

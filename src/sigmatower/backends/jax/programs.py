@@ -39,7 +39,9 @@ def _arithmetic(*operands: jax.Array, program: Program, dtype: Any) -> Arrays:
     with jax.enable_x64(double or jax.enable_x64.value), jax.numpy_rank_promotion("allow"):
         arrays = [jnp.asarray(x, working) for x in operands]
         constant = functools.partial(jnp.asarray, dtype=working)
-        results = portable.run(program, arrays, double, jnp, constant, _pow2)
+        # XLA would work out an inline polynomial again for each result, but not its own functions.
+        pow2 = _pow2 if len(program.results) == 1 else None
+        results = portable.run(program, arrays, double, jnp, constant, pow2)
         return [result.astype(dtype) for result in results]
 
 

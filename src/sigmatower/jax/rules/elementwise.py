@@ -14,8 +14,9 @@ from sigmatower.jax.interpreter import Interpreter, rule
 from sigmatower.jax.recording import Term, is_float
 from sigmatower.jets import expressions, functions, graph
 from sigmatower.jets.graph import Node, pointwise
+from sigmatower.jets.kinks import Kink
 from sigmatower.program.formula import Formula
-from sigmatower.program.programs import Program, operand, operands
+from sigmatower.program.programs import Program, operands, unstacked
 from sigmatower.program.values import Value, equal, in_order, select
 
 
@@ -30,9 +31,9 @@ def of_nodes(name: str, function: Callable[..., Node], dtypes: bool = False) -> 
     rule(name, thin=True, dtypes=dtypes)(lambda it, *terms, **_: function(*map(it.node, terms)))
 
 
-def called(formula: Formula, it: Interpreter, *terms: Term, **_: Any) -> Node:
+def called(formula: Formula, it: Interpreter, *terms: Term, n: int = 0, **_: Any) -> Node:
     name = "" if formula.max_order is None else it.located(formula.name)
-    return functions.call(formula, 0, *map(it.node, terms), name=name)
+    return functions.call(formula, n, *map(it.node, terms), name=name)
 
 
 for _name, _formula in {
@@ -164,32 +165,29 @@ def _select_n(it: Interpreter, *terms: Term) -> Term | None:
 @rule(program_p.name)
 def _program(it: Interpreter, *terms: Term, program: Program, dtype: Any) -> list[Node]:
     """One of this library's activations or units, or whatever JAX has derived from one."""
-    nodes = {
-        value: graph.take(it.node(term), k) if size else it.node(term)
-        for i, (term, size) in enumerate(zip(terms, program.sizes, strict=True))
-        for k, value in enumerate(operand(i, size))
-    }
-    symbols = dict(zip(nodes, operands((0,) * len(nodes)), strict=True))
+    args = [
+        graph.take(it.node(term), k) if size else it.node(term)
+        for term, size in zip(terms, program.sizes, strict=True)
+        for k in range(size or 1)
+    ]
+    nodes = dict(zip(operands((0,) * len(args)), args, strict=True))
+
+    def kinks(call: Value) -> tuple[Kink, ...]:
+        formula, n = call.data
+        if formula.max_order is None:
+            return ()
+        moving = (nodes[value] for value in in_order(call.args[:1]) if value in nodes)
+        return functions.kink(it.located(formula.name), formula.max_order - n, *moving)
 
     def node(value: Value) -> Node:
         if value.op == "call" and nodes.keys() >= set(value.args):
-            formula, n = value.data
-            return functions.call(formula, n, *map(nodes.get, value.args), name=it.located(formula.name))
-        kinks = [
-            kink
-            for call in in_order([value])
-            if call.op == "call" and call.data[0].max_order is not None
-            for kink in functions.kink(
-                it.located(call.data[0].name),
-                call.data[0].max_order - call.data[1],
-                *(nodes[v] for v in in_order(call.args[:1]) if v in nodes),
-            )
-        ]
-        return graph.evaluated(expressions.replaced(value, symbols), [*nodes.values()], tuple(kinks))
+            return called(value.data[0], it, *(nodes[arg] for arg in value.args), n=value.data[1])
+        own = (kink for call in in_order([value]) if call.op == "call" for kink in kinks(call))
+        return graph.evaluated(value, args, tuple(own))
 
-    results = []
+    results, made = [], map(node, unstacked(program).values)
     for result, var in zip(program.results, it.equation.outvars, strict=True):
         shape = (1,) * result.stacked + var.aval.shape[result.stacked :]
-        rows = tuple(graph.broadcast(node(value), shape) for value in result.values)
+        rows = tuple(graph.broadcast(next(made), shape) for _ in result.values)
         results.append(graph.concatenate(rows, 0) if result.stacked else rows[0])
     return results

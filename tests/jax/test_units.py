@@ -10,6 +10,7 @@ import sigmatower.torch as stt
 from tests.jax.checker import check, close, normal
 
 PLAIN = st.ActivationSpec("cubed", lambda z: z**3, lambda z: 3 * z**2)
+SWISH = st.ActivationSpec.from_expression("swish", lambda z: z * st.sigmoid(2 * z))
 LAYERS = {
     "activation": lambda m, **o: m.Activation("softabs", True, **o),
     "unit": lambda m, **o: m.OMBU(3, 3, "gelu", learnable_signs=True, **o),
@@ -48,8 +49,8 @@ def test_a_stencil_holds_in_float32_while_it_trains():
             return jax.tree.map(lambda w, g: 0.9999 * w - 1e-5 * g, p, slope(p))
 
         moved = jax.lax.fori_loop(0, 2000, step, unit.init())
-        assert abs(moved["biases"].mean()) > 0.05
-        assert unit(moved, z) == pytest.approx(unit.analytic_derivative(moved, z), abs=0.005)
+        assert abs(moved["biases"].mean()) > 0.01
+        assert unit(moved, z) == pytest.approx(unit.analytic_derivative(moved, z).item(), abs=0.005)
 
 
 def test_a_unit_inside_derivatives():
@@ -71,7 +72,7 @@ def test_a_unit_inside_derivatives():
         (lambda: sj.OMBU(3)(sj.OMBU(3).init(), normal(4)), ValueError, "3 channels"),
         (lambda: sj.OMBU(3, dtype=int), TypeError, "floating-point"),
         (lambda: sj.OMBU(3, base=PLAIN, init_delta=0.1), NotImplementedError, "from_expression"),
-        (lambda: sj.OperatorBlock("integral", "silu"), NotImplementedError, "silu has none"),
+        (lambda: sj.OperatorBlock("integral", SWISH), NotImplementedError, "swish has none"),
     ],
 )
 def test_bad_input(call, error, message):

@@ -26,6 +26,8 @@ class _Inputs:
 
     def __init__(self, f: Function, x: Any, point_axes: int | None, almost_everywhere: bool) -> None:
         self._f, self._strict, self._several = f, not almost_everywhere, isinstance(x, tuple | list)
+        if isinstance(x, list) and not all(hasattr(array, "shape") for array in x):
+            raise TypeError("x must be an array, or a tuple of f's arguments; got a list of values")
         arrays = [jnp.asarray(array) for array in (x if self._several else [x])]
         if not arrays or not all(is_float(array.dtype) for array in arrays):
             found = ", ".join(str(array.dtype) for array in arrays) or "none"

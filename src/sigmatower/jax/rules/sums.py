@@ -25,7 +25,7 @@ _REDUCTIONS: dict[str, Callable[[Interpreter, Node, Shape], Node]] = {
 
 
 def _reduce(kind: str, it: Interpreter, x: Node, axes: Shape, **_: Any) -> Node:
-    reduced = _REDUCTIONS[kind](it, x, tuple(axis - len(x.shape) for axis in axes))
+    reduced = _REDUCTIONS[kind](it, x, tuple(int(axis) - len(x.shape) for axis in axes))
     return graph.reshape(reduced, it.equation.outvars[0].aval.shape)
 
 
@@ -66,7 +66,7 @@ for _kind in _REDUCTIONS:
 
 
 def _running(combine: Any, it: Interpreter, x: Node, axis: int, reverse: bool) -> Node:
-    axis -= len(x.shape)
+    axis = int(axis) - len(x.shape)
     order = slice(None, None, -1 if reverse else 1)
     return reductions.along(reductions.scan(combine, reductions.along(x, axis, order), axis), axis, order)
 

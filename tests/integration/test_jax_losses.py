@@ -61,3 +61,13 @@ def test_folx_gets_the_tail_and_the_origin_right():
     x = jnp.array([0.0, 20.0])
     found = folx.forward_laplacian(lambda x: third(x, 1))(x).laplacian
     np.testing.assert_allclose(found, [-2, 16 * np.exp(-40)], rtol=1e-13)
+
+
+def test_folx_knows_towers_and_parameters_that_move(caplog):
+    def u(x):
+        softabs = st.get_activation("softabs", eps=1 + x[0] ** 2)
+        return softabs.forward(x) @ st.get_activation("tanh").tower(x, 1).sum(0) + st.silu(x[1])
+
+    x = jnp.array([0.3, -0.8, 1.1])
+    np.testing.assert_allclose(jax.jit(by_folx(u))(x), jax.jit(by_hessian(u))(x), rtol=1e-12)
+    assert not caplog.records

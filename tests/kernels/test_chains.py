@@ -2,6 +2,7 @@
 
 import math
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -76,7 +77,7 @@ def test_each_rows_own_gradients(seed, guarded):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize(("runs", "inputs", "outputs"), [(1, 37, 70), (3, 100, 91), (7, 9, 4)])
+@pytest.mark.parametrize(("runs", "inputs", "outputs"), [(1, 37, 70), (3, 290, 131), (7, 9, 4)])
 def test_wide_layers_and_layers_on_runs(runs, inputs, outputs, transposed, guarded):
     b = Builder("float32")
     x, weight = b.input(2, runs * inputs, True), b.input(0, inputs * outputs, False)
@@ -160,6 +161,16 @@ def test_a_weight_changed_before_the_backward_pass_is_an_error(change):
     change(arrays[3])
     with pytest.raises(RuntimeError, match=r"replaced|freed|inplace"):
         loss.backward()
+
+
+def test_a_loss_keeps_no_array_after_its_backward_pass():
+    chain, _ = network()
+    arrays = [2 * x for x in trainable(chain, 5)]
+    loss = chains.run(chain, arrays, 5)[0].sum()
+    storages = [weakref.ref(x.untyped_storage()) for x in arrays]
+    del arrays
+    loss.backward()
+    assert not any(storage() is not None for storage in storages)
 
 
 @RUNNERS

@@ -30,13 +30,21 @@ def log_psi(weights, electrons):
     features = r**2 / (1 + r)
     both_orders = jnp.stack([features, features[jnp.array([1, 0, 2])]])
     network = jnp.tanh(both_orders @ weights["first"] + weights["bias"]) @ weights["last"]
-    return -2 * (r[0] + r[1]) + r[2] / (2 + r[2]) + network.sum() + weights["tail"] @ both_orders.sum(0)
+    return (
+        -2 * (r[0] + r[1])
+        + r[2] / (2 + r[2])
+        + network.sum()
+        + weights["tail"] @ both_orders.sum(0)
+    )
 
 
 def local_energy(weights, walkers):
     d = st.partials(6)
     laplacian, *slopes = derivatives(
-        lambda electrons: log_psi(weights, electrons), walkers, [sum(di**2 for di in d), *d], point_axes=1
+        lambda electrons: log_psi(weights, electrons),
+        walkers,
+        [sum(di**2 for di in d), *d],
+        point_axes=1,
     )
     potential = (jnp.array([-2, -2, 1]) / jax.vmap(distances)(walkers)).sum(1)
     return potential - (laplacian + sum(slope**2 for slope in slopes)) / 2

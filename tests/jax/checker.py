@@ -1,4 +1,4 @@
-"""Compare `derivatives` with nested `jax.jvp`, in value and in the gradient of weights and points."""
+"""Compare `derivatives` with nested `jax.jvp`, in value and in gradient."""
 
 import functools
 

@@ -112,7 +112,9 @@ LINEN = {
     "rms norm": normalised(linen.RMSNorm),
     "group norm": normalised(lambda: linen.GroupNorm(2)),
     "batch norm": normalised(lambda: linen.BatchNorm(True, param_dtype=float, dtype=float)),
-    "dropout": normalised(lambda: lambda z: linen.Dropout(0.3, (), False)(z, rng=jax.random.key(1))),
+    "dropout": normalised(
+        lambda: lambda z: linen.Dropout(0.3, (), False)(z, rng=jax.random.key(1))
+    ),
     "mixture": mixture,
     "transformer": tokens(encoder),
     "convolution": tokens(lambda h: linen.Conv(4, 3)(nn.silu(linen.Conv(6, 2)(h)))),
@@ -136,7 +138,9 @@ def built(name):
             zeros = nn.initializers.zeros
             return LINEN[name](lambda *shape: self.param(f"p{next(names)}", zeros, shape), x)
 
-    return Network().apply, random_like(jax.eval_shape(Network().init, jax.random.key(0), POINTS[0]))
+    return Network().apply, random_like(
+        jax.eval_shape(Network().init, jax.random.key(0), POINTS[0])
+    )
 
 
 @pytest.mark.parametrize("name", LINEN)

@@ -238,7 +238,9 @@ def test_a_loop_whose_length_is_known_is_unrolled():
     def fourth(p):
         return lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, s[1] ** 2), (0, p[0]))[1]
 
-    np.testing.assert_allclose(jax.jit(laplacian, static_argnums=0)(fourth, POINTS), 12 * POINTS[:, 0] ** 2)
+    np.testing.assert_allclose(
+        jax.jit(laplacian, static_argnums=0)(fourth, POINTS), 12 * POINTS[:, 0] ** 2
+    )
 
 
 @pytest.mark.parametrize(

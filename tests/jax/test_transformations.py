@@ -137,17 +137,17 @@ def flux(call):
 
 NESTED = {
     "flux": flux,
-    "moved points": lambda call: lambda w, x: call(
-        lambda p: call(lambda q: network(w, q * p[0]), jnp.sin(p)), x
+    "moved points": lambda call: (
+        lambda w, x: call(lambda p: call(lambda q: network(w, q * p[0]), jnp.sin(p)), x)
     ),
-    "several inner points": lambda call: lambda w, x: call(
-        lambda p: call(lambda q: network(w, q), jnp.stack([p, p[::-1], X[0]])), x
+    "several inner points": lambda call: (
+        lambda w, x: call(lambda p: call(lambda q: network(w, q), jnp.stack([p, p[::-1], X[0]])), x)
     ),
-    "fixed inner points": lambda call: lambda w, x: call(
-        lambda p: call(lambda q: network(w, q * p), X[0]), x
+    "fixed inner points": lambda call: (
+        lambda w, x: call(lambda p: call(lambda q: network(w, q * p), X[0]), x)
     ),
-    "jax.grad between": lambda call: lambda w, x: call(
-        jax.grad(lambda p: call(lambda q: network(w, q), p)[0]), x
+    "jax.grad between": lambda call: (
+        lambda w, x: call(jax.grad(lambda p: call(lambda q: network(w, q), p)[0]), x)
     ),
 }
 
@@ -175,7 +175,11 @@ def on_two_devices():
     unit = st.get_activation("softabs")
 
     def activated(weights, x):
-        return ours(weights, x) + unit.with_parameters(eps=weights[1][0] ** 2).forward(x[:, 0])
+        def moved(p):
+            q = p[jnp.array([1, 0])] * jnp.arange(2.0) + jnp.exp(weights[1][:2] / 2)
+            return network(weights, q) + jax.scipy.special.gammaln(2 + jnp.sin(p[0]))
+
+        return laplacian(moved, x) + unit.with_parameters(eps=weights[1][0] ** 2).forward(x[:, 0])
 
     step = jax.value_and_grad(loss(activated))
     expected = jax.jit(step)(WEIGHTS, X)
@@ -189,7 +193,7 @@ def on_two_devices():
             mapped = jax.shard_map(activated, in_specs=(whole, rows), out_specs=rows)
             sharded = jax.jit(jax.value_and_grad(loss(mapped)))
             close(sharded(WEIGHTS, x), expected)
-            assert sharded.lower(WEIGHTS, x).as_text().count("sigmatower_pass") == 2
+            assert sharded.lower(WEIGHTS, x).as_text().count("sigmatower_pass") >= 2
     found = jax.pmap(step, in_axes=(None, 0))(WEIGHTS, X.reshape(2, 3, 2))
     close(jax.tree.map(lambda y: np.sum(y, 0), found), expected)
     assert "torch" not in sys.modules

@@ -47,7 +47,11 @@ def traced(
             raise TypeError(f"f must return real floating-point arrays, got one of {aval.dtype}")
     constants = [*map(known, closed.consts)]
     operands = [c for c in constants if not isinstance(c, np.ndarray)]
-    return Call(_Closed(closed, constants), tuple(polynomials), strict), [x, *operands], jax.tree.structure(shapes)
+    return (
+        Call(_Closed(closed, constants), tuple(polynomials), strict),
+        [x, *operands],
+        jax.tree.structure(shapes),
+    )
 
 
 class _Closed:
@@ -55,13 +59,19 @@ class _Closed:
 
     def __init__(self, closed: Any, constants: Sequence[Term]) -> None:
         jaxpr = closed.jaxpr
-        held = {v: c for v, c in zip(jaxpr.constvars, constants, strict=True) if isinstance(c, np.ndarray)}
+        held = {
+            v: c
+            for v, c in zip(jaxpr.constvars, constants, strict=True)
+            if isinstance(c, np.ndarray)
+        }
         self.constvars, self.consts = [*held], [*held.values()]
         self.invars = [*jaxpr.invars, *(v for v in jaxpr.constvars if v not in held)]
         self.eqns, self.outvars = jaxpr.eqns, jaxpr.outvars
 
 
-def _differentiated(it: Interpreter, call: Call, points: Sequence[Node], others: Sequence[Sequence[Term]]) -> list[list[Node]]:
+def _differentiated(
+    it: Interpreter, call: Call, points: Sequence[Node], others: Sequence[Sequence[Term]]
+) -> list[list[Node]]:
     """For each of these points, each output's derivatives along a new last axis."""
     first, order = it.variables, max((len(m) for p in call.polynomials for m, _ in p), default=0)
     it.variables += call.jaxpr.invars[0].aval.size
@@ -74,7 +84,9 @@ def _differentiated(it: Interpreter, call: Call, points: Sequence[Node], others:
             it.node(widened(y, atom.aval.shape))
             for y, atom in zip(outputs, call.jaxpr.outvars, strict=True)
         )
-        results = tuple(nesting.differentiate(it.with_rows(y), polynomials, call.strict) for y in nodes)
+        results = tuple(
+            nesting.differentiate(it.with_rows(y), polynomials, call.strict) for y in nodes
+        )
         found.append([*nesting.identified(results, (x,))] if first else [*results])
     return found
 
@@ -147,7 +159,9 @@ def _vmap(
         results = jax.vmap(function, tuple(axes))(*operands)
     else:
         chosen = [i for i, own in enumerate(new) if own]
-        fronted = jax.vmap(lambda *xs: xs, tuple(axes[i] for i in chosen))(*(operands[i] for i in chosen))
+        fronted = jax.vmap(lambda *xs: xs, tuple(axes[i] for i in chosen))(
+            *(operands[i] for i in chosen)
+        )
         given = dict(enumerate(operands)) | dict(zip(chosen, fronted, strict=True))
         results = derivatives_p.bind(*given.values(), call=call, per_point=new)
     return results, [0] * len(results)
@@ -159,7 +173,7 @@ batching.primitive_batchers[derivatives_p] = _vmap
 @rule(derivatives_p.name)
 def _nested(it: Interpreter, *terms: Term, call: Call, per_point: tuple[bool, ...]) -> list[Node]:
     lead = terms[0].shape[:-1]
-    avals = [atom.aval for atom in it.equation.invars]
+    avals = it.inputs
     points = [
         [
             it.call(lambda x, i=index: x[i], [term], [aval])[0] if own and lead else term
@@ -174,6 +188,6 @@ def _nested(it: Interpreter, *terms: Term, call: Call, per_point: tuple[bool, ..
         [own[1:] for own in points],
     )
     return [
-        graph.reshape(graph.concatenate(each, 0), var.aval.shape)
-        for each, var in zip(zip(*found, strict=True), it.equation.outvars, strict=True)
+        graph.reshape(graph.concatenate(each, 0), aval.shape)
+        for each, aval in zip(zip(*found, strict=True), it.outputs, strict=True)
     ]

@@ -13,6 +13,7 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
+from sigmatower.backends.jax.primitives import varying
 from sigmatower.jax.recording import Arrays, Rows, Term, is_float, known
 from sigmatower.jets import graph
 from sigmatower.jets.graph import Node
@@ -29,8 +30,9 @@ source_info_util.register_exclusion(str(Path(__file__).parents[1]))
 def rule(*names: str, thin: bool = False, dtypes: bool = False) -> Callable[[Rule], Rule]:
     """Declare `rule(interpreter, *terms, **params)` for these primitives; "" stands for any other.
 
-    A broadcast is only noted, so a term may lack lengths or leading axes. With `thin` the rule takes
-    it so. With `dtypes` it also serves results that are not floats. Later rules are tried first.
+    A broadcast is only noted, so a term may lack lengths or leading axes, and with `thin` the rule
+    takes it so. With `dtypes` it also serves results that are not floats. The last rule to be
+    declared is tried first.
     """
 
     def declare(function: Rule) -> Rule:
@@ -66,6 +68,15 @@ class Interpreter(Arrays):
     def equation(self) -> JaxprEqn:
         return self._open[-1]
 
+    @property
+    def inputs(self) -> list[Any]:
+        """The types of the operands of the equation at hand."""
+        return [atom.aval for atom in self.equation.invars]
+
+    @property
+    def outputs(self) -> list[Any]:
+        return [var.aval for var in self.equation.outvars]
+
     def located(self, name: str = "") -> str:
         """The operation at hand, and the innermost line of the user's that led to it."""
         lines = (source_info_util.summarize(each.source_info) for each in reversed(self._open))
@@ -90,16 +101,20 @@ class Interpreter(Arrays):
 
         def read(atom: Any) -> Term:
             if isinstance(atom, Literal):
-                return known(atom.val).astype(atom.aval.dtype)  # type: ignore[union-attr]
+                return known(atom.val).astype(atom.aval.dtype)  # type: ignore[union-attr, attr-defined]
             return found[atom]
 
         for equation in _live(jaxpr):
             self._open.append(equation)
-            found.update(zip(equation.outvars, self._apply([*map(read, equation.invars)]), strict=True))
+            found.update(
+                zip(equation.outvars, self._apply([*map(read, equation.invars)]), strict=True)
+            )
             self._open.pop()
         return [*map(read, jaxpr.outvars)]
 
-    def call(self, function: Callable[..., Any], terms: Sequence[Term], avals: Sequence[Any]) -> Any:
+    def call(
+        self, function: Callable[..., Any], terms: Sequence[Term], avals: Sequence[Any]
+    ) -> Any:
         """The flat results of a function of arrays of these types."""
         return self.evaluate(jax.make_jaxpr(function)(*avals), terms)
 
@@ -109,18 +124,16 @@ class Interpreter(Arrays):
 
     def values(self, terms: Sequence[Term]) -> list[Term]:
         """The operands of the equation at hand, with no nodes."""
-        pairs = zip(terms, self.equation.invars, strict=True)
-        return [self.value(term, atom.aval.dtype) for term, atom in pairs]
+        return [self.value(x, aval.dtype) for x, aval in zip(terms, self.inputs, strict=True)]
 
     def _apply(self, thin: list[Term]) -> Sequence[Term]:
         equation = self.equation
-        name, avals = equation.primitive.name, [var.aval for var in equation.outvars]
+        name, avals = equation.primitive.name, self.outputs
         if name == "broadcast_in_dim" and len(thin) == 1:
             return [_lined_up(thin[0], equation)]
 
         def whole() -> list[Term]:
-            pairs = zip(thin, equation.invars, strict=True)
-            return [widened(term, atom.aval.shape) for term, atom in pairs]
+            return [widened(x, aval.shape) for x, aval in zip(thin, self.inputs, strict=True)]
 
         if not any(isinstance(term, Node) for term in thin):
             return self._plain(name, whole())
@@ -144,8 +157,8 @@ class Interpreter(Arrays):
             return self.at_each_point(self.bind, terms)
         if self.equation.effects or not all(isinstance(term, np.ndarray) for term in terms):
             return self.bind(*terms)
-        if name == "convert_element_type":  # it is too common to compile
-            return [terms[0].astype(self.equation.params["new_dtype"])]
+        if name in ("convert_element_type", "pvary"):
+            return [terms[0].astype(self.outputs[0].dtype)]
         return now(self.bind, *terms)
 
 
@@ -154,8 +167,12 @@ def bound(equation: JaxprEqn, **changes: Any) -> Callable[..., list[Any]]:
 
     def function(*arrays: Any) -> list[Any]:
         primitive = equation.primitive
+        if any(isinstance(x, jax.core.Tracer) for x in arrays):  # a NumPy array has lost its axes
+            arrays = tuple(map(varying, arrays, (atom.aval for atom in equation.invars)))
         with source_info_util.user_context(equation.source_info.traceback), equation.ctx.manager:
-            results = primitive.bind(*arrays, **primitive.get_bind_params(equation.params | changes))
+            results = primitive.bind(
+                *arrays, **primitive.get_bind_params(equation.params | changes)
+            )
         return list(results) if primitive.multiple_results else [results]
 
     return function
@@ -165,7 +182,10 @@ def now(function: Callable[..., Sequence[Any]], *arrays: Any) -> list[Any]:
     """On NumPy arrays, even under `jit`. Indices must be known for a gather to join a chain."""
     with jax.ensure_compile_time_eval():
         results = function(*arrays)
-    return [known(x) if isinstance(x, jax.core.Tracer) or not is_float(x.dtype) else np.asarray(x) for x in results]
+    return [
+        known(x) if isinstance(x, jax.core.Tracer) or not is_float(x.dtype) else np.asarray(x)
+        for x in results
+    ]
 
 
 def name_of(equation: JaxprEqn) -> str:

@@ -24,7 +24,9 @@ Operators: TypeAlias = Iterable[Any] | Mapping[Any, Any]
 class _Inputs:
     """The points as one array of shape (..., D), and f as a function of one row of that."""
 
-    def __init__(self, f: Function, x: Any, point_axes: int | None, almost_everywhere: bool) -> None:
+    def __init__(
+        self, f: Function, x: Any, point_axes: int | None, almost_everywhere: bool
+    ) -> None:
         self._f, self._strict, self._several = f, not almost_everywhere, isinstance(x, tuple | list)
         if isinstance(x, list) and not all(hasattr(array, "shape") for array in x):
             raise TypeError("x must be an array, or a tuple of f's arguments; got a list of values")

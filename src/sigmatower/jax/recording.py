@@ -38,7 +38,9 @@ Term: TypeAlias = Node | Rows | jax.Array | NDArray[Any]
 
 def known(x: Any) -> Term:
     """As NumPy if it can be read now. A float stays as it is, since it is probably a weight."""
-    whole = isinstance(x, jax.Array) and any(jnp.issubdtype(x.dtype, t) for t in (jnp.integer, bool))
+    whole = isinstance(x, jax.Array) and any(
+        jnp.issubdtype(x.dtype, t) for t in (jnp.integer, bool)
+    )
     return x if isinstance(x, jax.core.Tracer if whole else jax.Array) else np.asarray(x)
 
 
@@ -60,7 +62,7 @@ class Arrays(Recording[Any]):
         self._dtype = self.points.dtype
 
     def dtype(self, dtype: Any) -> str:
-        """Half precision is computed in float32, and what is no float in the dtype of the points."""
+        """Half precision is computed in float32, and what is no float as the points are."""
         return ("float64" if dtype == np.float64 else "float32") if is_float(dtype) else self._dtype
 
     def node(self, term: Term) -> Node:
@@ -87,9 +89,11 @@ class Arrays(Recording[Any]):
         return Rows(array.reshape(self.rows[0], *term.shape).astype(dtype))
 
     def at_each_point(self, function: Callable[..., Any], terms: Sequence[Any]) -> list[Rows]:
-        """A function of one point's arrays that gives a list. No term is a node, and one has rows."""
+        """The list that a function gives for each point. No term is a node, and one has rows."""
         rows = {i: term.array for i, term in enumerate(terms) if isinstance(term, Rows)}
-        results = jax.vmap(lambda own: function(*(own.get(i, x) for i, x in enumerate(terms))))(rows)
+        results = jax.vmap(lambda own: function(*(own.get(i, x) for i, x in enumerate(terms))))(
+            rows
+        )
         return [Rows(array) for array in results]
 
     def run_chain(self, chain: Chain, arrays: Sequence[Any], rows: int) -> Sequence[Any]:

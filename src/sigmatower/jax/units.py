@@ -27,6 +27,7 @@ class _Elementwise:
         self.dtype = jnp.result_type(float if dtype is None else dtype)
         if not jnp.issubdtype(self.dtype, jnp.floating):
             raise TypeError(f"dtype must be a real floating-point type, got {self.dtype}")
+        self._limits = jnp.finfo(self.dtype)  # type: ignore[no-untyped-call]
         self._start: dict[str, Any] = {}
         self._learned: set[str] = set()
 
@@ -43,7 +44,9 @@ class _Elementwise:
         if not isinstance(parameters, Mapping):
             raise TypeError(f"expected the dict from init() first, got {type(parameters).__name__}")
         if not self._learned <= parameters.keys() <= self._start.keys():
-            raise ValueError(f"expected the parameters {sorted(self._learned)}, got {[*parameters]}")
+            raise ValueError(
+                f"expected the parameters {sorted(self._learned)}, got {[*parameters]}"
+            )
         for name, value in parameters.items():
             if np.shape(value) != (shape := np.shape(self._start[name])):
                 raise ValueError(f"expected {name} to have shape {shape}, got {np.shape(value)}")
@@ -52,7 +55,9 @@ class _Elementwise:
     def _lined_up(self, values: Any, z: jax.Array) -> Any:
         return per_channel(values, z.shape, self.channel_axis)
 
-    def _of_base(self, spec: ActivationSpec, values: Parameters, z: jax.Array, prefix: str = "") -> list[Any]:
+    def _of_base(
+        self, spec: ActivationSpec, values: Parameters, z: jax.Array, prefix: str = ""
+    ) -> list[Any]:
         own = (values[prefix + name] for name in spec.parameters)
         return [self._lined_up(value, z) if np.ndim(value) == 1 else value for value in own]
 
@@ -90,7 +95,9 @@ class Activation(_Elementwise):
 
 
 class _OnBase(_Elementwise):
-    def __init__(self, base: str | ActivationSpec | Activation, channel_axis: int, dtype: Any) -> None:
+    def __init__(
+        self, base: str | ActivationSpec | Activation, channel_axis: int, dtype: Any
+    ) -> None:
         super().__init__(channel_axis, dtype)
         own = base if isinstance(base, Activation) else Activation(base, dtype=dtype)
         self.spec = own.spec
@@ -99,14 +106,16 @@ class _OnBase(_Elementwise):
 
     def _run(self, formula: Any, n: int, z: jax.Array, own: list[Any], values: Parameters) -> Any:
         lined_up = [self._lined_up(value, z) for value in own]
-        return backends.derivative(formula, n, z, lined_up + self._of_base(self.spec, values, z, "base."))
+        return backends.derivative(
+            formula, n, z, lined_up + self._of_base(self.spec, values, z, "base.")
+        )
 
 
 class OMBU(_OnBase):
     """Σₖ sₖ·σ(z + bₖ) per channel, with "biases" and "signs" of shape (num_channels, K).
 
-    A fresh unit is σ(z + init_bias). With `init_delta`, it is instead the central difference of that
-    spacing, which tends to σ⁽ᴷ⁻¹⁾(z + init_bias) and trains as a whole.
+    A fresh unit is σ(z + init_bias). With `init_delta`, it is instead the central difference of
+    that spacing, which tends to σ⁽ᴷ⁻¹⁾(z + init_bias) and trains as a whole.
 
     >>> relu = OMBU(3, K=4, base="relu")
     >>> relu(relu.init(), jnp.array([-2.0, 0.5, 2.0])).tolist()
@@ -127,7 +136,7 @@ class OMBU(_OnBase):
         dtype: Any = None,
     ) -> None:
         super().__init__(base, channel_axis, dtype)
-        start = arguments.start_unit(num_channels, K, init_bias, init_delta, jnp.finfo(self.dtype))
+        start = arguments.start_unit(num_channels, K, init_bias, init_delta, self._limits)
         self.num_channels, self.K = start.biases.shape
         arguments.require_channels(self.spec.parameters, self.num_channels)
         self._hold("biases", start.biases, learnable_biases)
@@ -146,13 +155,15 @@ class OMBU(_OnBase):
         if self._spacing is None:
             return self._run(unit(formula, self.K), 0, z, [biases.T, signs.T], values)
         # An optimiser rounds each bias on its own, so only their mean counts.
-        centre, eps = biases.mean(1), float(jnp.finfo(self.dtype).eps)
+        centre, eps = biases.mean(1), float(self._limits.eps)
         held = jax.lax.stop_gradient(centre)
         even = arguments.evenly_spaced(jnp, held, self._spacing, self.K, eps)
         own = [(even + (centre - held)[:, None]).T, signs.T, self._spacing]
         return self._run(collapsed(formula, self.K), 0, z, own, values)
 
-    def analytic_derivative(self, parameters: Parameters, z: jax.Array, order: int | None = None) -> Any:
+    def analytic_derivative(
+        self, parameters: Parameters, z: jax.Array, order: int | None = None
+    ) -> Any:
         """σ⁽ᵒʳᵈᵉʳ⁾(z + mean bias). The default order, K - 1, is the limit of a collapse."""
         values, z, spec = self._values(parameters), jnp.asarray(z), self.spec
         n = checked_order(spec.name, self.K - 1 if order is None else order)
@@ -190,13 +201,13 @@ class OperatorBlock(_OnBase):
         self.op, self.channels = op, whole("channels", channels, 1)
         arguments.require_channels(self.spec.parameters, self.channels)
         self.order, values, self._formula, numeric = arguments.start_block(
-            op, self.spec, channels, init_bias, init_delta, derivative_order, jnp.finfo(self.dtype)
+            op, self.spec, channels, init_bias, init_delta, derivative_order, self._limits
         )
         if self._formula is None and op in arguments.WINDOWS:
             raise _needs_formula(f"op={op!r}", self.spec)
         if numeric:
             raise NotImplementedError(
-                f"in JAX, op='integral' needs a base with an `integral`, and {self.spec.name} has none"
+                f"in JAX, op='integral' needs an `integral`, and {self.spec.name} has none"
             )
         self._names = [*values]
         for name, start in values.items():

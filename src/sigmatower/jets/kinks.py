@@ -110,6 +110,7 @@ def left(kinks: Iterable[Kink], polynomials: Sequence[Terms], strict: bool) -> t
 def dirac_terms(name: str, highest: int, order: int) -> Exception:
     return NotImplementedError(
         f"{name} has derivatives up to order {highest}, and order {order} holds Dirac terms; use a "
-        "smooth function (tanh, GELU, SiLU or softplus in place of ReLU), detach() its argument if "
-        "the result is meant as a constant, or pass almost_everywhere=True to leave those terms out"
+        "smooth function (tanh, GELU, SiLU or softplus in place of ReLU), detach() its argument "
+        "(stop_gradient in JAX) if the result is meant as a constant, or pass "
+        "almost_everywhere=True to leave those terms out"
     )

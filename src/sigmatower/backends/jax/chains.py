@@ -81,7 +81,9 @@ def _zeros(like: jax.Array, work: Work, slots: Sequence[int]) -> list[jax.Array]
 
 def _blank(like: jax.Array, work: Work) -> jax.Array:
     """In place of the saved block."""
-    return jnp.zeros_like(like, jnp.uint8, (work.fused.saved_bytes(work.rows) if work.wanted else 0,))
+    return jnp.zeros_like(
+        like, jnp.uint8, (work.fused.saved_bytes(work.rows) if work.wanted else 0,)
+    )
 
 
 def _forward(*arrays: jax.Array, work: Work) -> Arrays:
@@ -135,10 +137,10 @@ def _forward_vmap(arrays: Arrays, axes: Sequence[int | None], *, work: Work) -> 
     outputs = jax.vmap(work.function, tuple(axes))(*arrays)
     if not work.wanted:
         return [_blank(arrays[0], work), *outputs], [None] + [0] * len(outputs)
-    batched = [i for i, axis in enumerate(axes) if axis is not None]
-    one = in_only(functools.partial(forward_p.bind, work=work), arrays, batched)
+    batched = {i: axis for i, axis in enumerate(axes) if axis is not None}
+    one = in_only(functools.partial(forward_p.bind, work=work), arrays, [*batched])
     saved = jax.lax.map(
-        lambda own: one(*own)[0], [jnp.moveaxis(arrays[i], axes[i], 0) for i in batched]
+        lambda own: one(*own)[0], [jnp.moveaxis(arrays[i], batched[i], 0) for i in batched]
     )
     return [saved, *outputs], [0] * (1 + len(outputs))
 
@@ -185,7 +187,9 @@ def _lowering(meaning: Function) -> Callable[..., Any]:
 
 def _is_partitioned(context: Any) -> bool:
     if isinstance(context, mlir.SPMDAxisContext):  # inside `shard_map`
-        return any(n > 1 for axis, n in context.mesh.shape.items() if axis not in context.manual_axes)
+        return any(
+            n > 1 for axis, n in context.mesh.shape.items() if axis not in context.manual_axes
+        )
     return bool(context.num_devices > 1)
 
 

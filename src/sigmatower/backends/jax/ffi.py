@@ -1,7 +1,7 @@
 """Run a compiled pass from inside an XLA executable, on XLA's threads and with no Python.
 
 XLA never forgets a handler, so there is only one, and a call names its pass by a digest. No address
-enters an executable: one from the compilation cache works, and one whose pass is gone gives an error.
+enters an executable: one from the compilation cache works, and one whose pass is gone is an error.
 """
 
 import ctypes
@@ -59,7 +59,9 @@ class Pass:
         text = hashlib.sha256(f"{name}, {rows}, {parts}, {size}".encode())
         digest = int.from_bytes(text.digest()[:7]) + 1
         with _CLAIMING:
-            places = itertools.chain(range(digest % len(_PASSES), len(_PASSES)), range(len(_PASSES)))
+            places = itertools.chain(
+                range(digest % len(_PASSES), len(_PASSES)), range(len(_PASSES))
+            )
             place = next(i for i in places if not _PASSES[i, 0])
             _PASSES[place] = digest, address_of(self._job)
             _register()
@@ -72,7 +74,7 @@ class Pass:
 
 
 def _ask(f: Function, api: str, function: int, *fields: Integer) -> tuple[str, str]:
-    """Call a function of XLA's on a structure of these fields. Gives its error and the structure."""
+    """Call a function of XLA's on a structure of these fields: (its error, the structure)."""
     structure = f(f"alloca i64, i64 {len(fields) + 2}")
     for i, field in enumerate([8 * (len(fields) + 2), 0, *fields]):
         _store(f, structure, i, field)
@@ -107,7 +109,9 @@ class _Handler(Function):
     """It takes a call frame, and returns an error or null."""
 
     def __str__(self) -> str:
-        return super().__str__().replace("define void", "define i64").replace("ret void", "ret i64 0")
+        return (
+            super().__str__().replace("define void", "define i64").replace("ret void", "ret i64 0")
+        )
 
     def leave(self, error: Integer = 0) -> None:
         self.do(f"ret i64 {error}\n{self._label()}:")
@@ -119,8 +123,8 @@ def _handler(task: Kernel) -> Function:
         extension = f.word(_EXTENSION, "ptr")
         with f.when(f(f"icmp eq i32 {f.word(1, 'i32', extension)}, 1")):  # XLA asks who we are
             metadata = f.word(_METADATA, "ptr", extension)
-            for i, word in enumerate([24, 0, _VERSION, 0, 0], 1):  # no traits, and no state
-                _store(f, metadata, i, word)
+            for place, field in enumerate([24, 0, _VERSION, 0, 0], 1):  # no traits, and no state
+                _store(f, metadata, place, field)
             f.leave()
     api = f.word(_API, "ptr")
     name = f.word(_ARRAY_DATA, "ptr", f.word(0, "ptr", f.word(_ATTRIBUTES, "ptr")))
@@ -142,7 +146,10 @@ def _handler(task: Kernel) -> Function:
                 _store(f, job, i, data(_OPERANDS, index))
             with f.when(f.less(-1, result)):
                 _store(f, job, i, data(_RESULTS, result))
-    run, parts = f"call void {_pointer(f, task.address)}(ptr {job}, i64 0)", f.word(_PARTS, base=job)
+    run, parts = (
+        f"call void {_pointer(f, task.address)}(ptr {job}, i64 0)",
+        f.word(_PARTS, base=job),
+    )
     with f.when(f.less(1, parts)):
         future = f.word(2, base=_ask(f, api, _CREATE_FUTURE, 0)[1])
         _store(f, job, _JOB_API, f.word(_API))

@@ -69,17 +69,17 @@ def pushed(function: Function, arrays: Arrays, tangents: dict[int, jax.Array]) -
     return jax.jvp(in_only(function, arrays, [*tangents]), own, [*tangents.values()])
 
 
-def varying_alike(arrays: Sequence[Any]) -> list[Any]:
-    """Under `shard_map`, each made to vary over the devices as the others do.
+def varying(x: Any, *avals: Any) -> Any:
+    """Under `shard_map`, x made to vary over all the devices that these types vary over.
 
     JAX's operations do the same, and it is what sums a shared weight's gradient over the devices.
     """
-    own = [
-        jax.typeof(x).manual_axis_type.varying if isinstance(x, jax.core.Tracer) else frozenset()
-        for x in arrays
-    ]
-    every = frozenset().union(*own)
-    return [
-        x if axes == every else jax.lax.pcast(x, tuple(every - axes), to="varying")
-        for x, axes in zip(arrays, own, strict=True)
-    ]
+    axes = {axis for aval in avals for axis in aval.manual_axis_type.varying}
+    missing = axes and axes - jax.typeof(x).manual_axis_type.varying
+    return jax.lax.pcast(x, tuple(missing), to="varying") if missing else x
+
+
+def varying_alike(arrays: Sequence[Any]) -> list[Any]:
+    avals = {jax.typeof(x) for x in arrays if isinstance(x, jax.core.Tracer)}
+    avals = {aval for aval in avals if aval.manual_axis_type.varying}
+    return [varying(x, *avals) for x in arrays]

@@ -49,9 +49,7 @@ def _outline(*operands: jax.Array, program: Program, dtype: Any) -> Arrays:
     firsts = (x[0] if size else x for x, size in zip(operands, program.sizes, strict=True))
     with jax.numpy_rank_promotion("allow"):
         whole = functools.reduce(jnp.add, (jnp.asarray(x, dtype) for x in firsts))
-    return [
-        jax.lax.broadcast(whole, (result.size,) * result.stacked) for result in program.results
-    ]
+    return [jax.lax.broadcast(whole, (result.size,) * result.stacked) for result in program.results]
 
 
 program_p = primitive("program", _arithmetic, _outline)
@@ -88,7 +86,9 @@ def _summed(terms: jax.Array, like: Any, stacked: bool) -> jax.Array:
     def spread(x: jax.Array) -> jax.Array:
         axes = (0,) * stacked + tuple(range(terms.ndim - x.ndim + stacked, terms.ndim))
         sharding = jax.typeof(terms).sharding
-        return jax.lax.broadcast_in_dim(x.astype(terms.dtype), terms.shape, axes, out_sharding=sharding)
+        return jax.lax.broadcast_in_dim(
+            x.astype(terms.dtype), terms.shape, axes, out_sharding=sharding
+        )
 
     total: jax.Array = jax.linear_transpose(spread, like)(terms)[0]
     return total
@@ -122,4 +122,4 @@ def _jet(operands: Arrays, series: Sequence[Arrays], *, program: Program, dtype:
 ad.primitive_jvps[program_p] = _jvp
 ad.primitive_transposes[program_p] = _transpose
 batching.primitive_batchers[program_p] = _vmap
-jet_rules[program_p] = _jet
+jet_rules[program_p] = _jet  # type: ignore[assignment]

@@ -32,10 +32,10 @@ class _Stack(tuple[jax.Array, ...]):
     def ndim(self) -> int:
         return len(self.shape)
 
-    def reshape(self, shape: Shape) -> _Stack:
+    def reshape(self, shape: Shape) -> Any:
         return _each(lambda x: x.reshape(shape[1:]), self)
 
-    def sum(self, axes: Shape) -> _Stack:
+    def sum(self, axes: Shape) -> Any:
         return _each(lambda x: x.sum(axes), self)
 
     def __getitem__(self, index: Any) -> Any:

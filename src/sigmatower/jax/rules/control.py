@@ -18,7 +18,9 @@ from sigmatower.jets.graph import Node
 _MOST_TURNS = 10_000
 
 
-@rule("jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint", thin=True, dtypes=True)
+@rule(
+    "jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint", thin=True, dtypes=True
+)
 def _call(it: Interpreter, *terms: Term, **params: Any) -> list[Term]:
     return it.evaluate(params["jaxpr" if "jaxpr" in params else "call_jaxpr"], terms)
 
@@ -27,7 +29,7 @@ def _call(it: Interpreter, *terms: Term, **params: Any) -> list[Term]:
 def _chain(it: Interpreter, *terms: Term, **params: Any) -> Any:
     """Inside f, JAX has differentiated or batched another call."""
     meaning = functools.partial(MEANINGS[it.equation.primitive], **params)
-    return it.call(meaning, terms, [atom.aval for atom in it.equation.invars])
+    return it.call(meaning, terms, it.inputs)
 
 
 @rule("custom_vjp_call", dtypes=True)
@@ -48,7 +50,10 @@ def _scan(it: Interpreter, *terms: Term, jaxpr: Any, length: int, reverse: bool,
         return sum(a.ndim == atom.aval.ndim for a, atom in zip(inner, outer, strict=True))
 
     # What is scanned over, and what is stacked, has one more axis outside the body.
-    whole, carried = same(jaxpr.in_avals, it.equation.invars), same(jaxpr.out_avals, it.equation.outvars)
+    whole, carried = (
+        same(jaxpr.in_avals, it.equation.invars),
+        same(jaxpr.out_avals, it.equation.outvars),
+    )
     constants, carry = terms[: whole - carried], [*terms[whole - carried : whole]]
     steps = {}
     for i in range(length)[:: -1 if reverse else 1]:
@@ -63,7 +68,12 @@ def _scan(it: Interpreter, *terms: Term, jaxpr: Any, length: int, reverse: bool,
 
 @rule("while", dtypes=True)
 def _while(
-    it: Interpreter, *terms: Term, cond_jaxpr: Any, cond_nconsts: int, body_jaxpr: Any, body_nconsts: int
+    it: Interpreter,
+    *terms: Term,
+    cond_jaxpr: Any,
+    cond_nconsts: int,
+    body_jaxpr: Any,
+    body_nconsts: int,
 ) -> list[Term]:
     start = cond_nconsts + body_nconsts
     carry = [*terms[start:]]
@@ -90,6 +100,8 @@ def _cond(it: Interpreter, index: Term, *terms: Term, branches: Any, **_: Any) -
         if is_float(aval.dtype):
             results.append(chosen(it, index, *cases))
         else:
-            avals = [it.equation.invars[0].aval, *[aval] * len(cases)]
-            results += it.call(jax.lax.select_n, [index, *(widened(x, aval.shape) for x in cases)], avals)
+            avals = [it.inputs[0], *[aval] * len(cases)]
+            results += it.call(
+                jax.lax.select_n, [index, *(widened(x, aval.shape) for x in cases)], avals
+            )
     return results

@@ -61,7 +61,7 @@ for _name, _formula in {
 }.items():
     rule(_name, thin=True)(functools.partial(called, _formula))
 
-for _name, _function in {
+_ARITHMETIC: dict[str, Callable[..., Node]] = {
     "add": functions.add,
     "add_any": functions.add,
     "sub": functions.subtract,
@@ -71,7 +71,8 @@ for _name, _function in {
     "square": functools.partial(functions.raised, p=2),
     "sqrt": functools.partial(functions.raised, p=0.5),
     "rsqrt": functools.partial(functions.raised, p=-0.5),
-}.items():
+}
+for _name, _function in _ARITHMETIC.items():
     of_nodes(_name, _function)
 
 _EXPRESSIONS: dict[str, Callable[..., Value]] = {
@@ -107,7 +108,9 @@ for _name, _expression in _CONDITIONS.items():
 
 
 # A node keeps its precision, and the points alone say how values lie on devices.
-@rule("copy", "copy_p", "name", "reduce_precision", "convert_element_type", "real", "conj", thin=True)
+@rule(
+    "copy", "copy_p", "name", "reduce_precision", "convert_element_type", "real", "conj", thin=True
+)
 @rule("sharding_constraint", "reshard", "mesh_cast", "pvary", thin=True)
 @rule("device_put", "optimization_barrier", thin=True)
 def _unchanged(it: Interpreter, *terms: Term, **_: Any) -> list[Term]:
@@ -158,8 +161,8 @@ def chosen(it: Interpreter, index: Term, *cases: Term) -> Term:
 
 @rule("select_n", thin=True, dtypes=True)
 def _select_n(it: Interpreter, *terms: Term) -> Term | None:
-    dtype = it.equation.outvars[0].aval.dtype
-    return chosen(it, *terms) if is_float(dtype) or dtype == bool else None
+    dtype = it.outputs[0].dtype
+    return chosen(it, *terms) if is_float(dtype) or dtype == np.bool else None
 
 
 @rule(program_p.name)
@@ -186,8 +189,8 @@ def _program(it: Interpreter, *terms: Term, program: Program, dtype: Any) -> lis
         return graph.evaluated(value, args, tuple(own))
 
     results, made = [], map(node, unstacked(program).values)
-    for result, var in zip(program.results, it.equation.outvars, strict=True):
-        shape = (1,) * result.stacked + var.aval.shape[result.stacked :]
+    for result, aval in zip(program.results, it.outputs, strict=True):
+        shape = (1,) * result.stacked + aval.shape[result.stacked :]
         rows = tuple(graph.broadcast(next(made), shape) for _ in result.values)
         results.append(graph.concatenate(rows, 0) if result.stacked else rows[0])
     return results

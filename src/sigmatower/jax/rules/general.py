@@ -30,7 +30,7 @@ _KINKS |= dict.fromkeys(["scatter-max", "scatter-min", "scatter_max", "scatter_m
 def _general(it: Interpreter, *terms: Term, **params: Any) -> list[Term]:
     nodes = [term for term in terms if isinstance(term, Node)]
     places = [i for i, term in enumerate(terms) if isinstance(term, Node) and term.variables]
-    dtypes = [var.aval.dtype for var in it.equation.outvars]
+    dtypes = [aval.dtype for aval in it.outputs]
     if places and any(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in dtypes):
         raise it.refusal("its result is complex; keep real and imaginary parts in separate arrays")
     results: Sequence[Term]
@@ -56,7 +56,7 @@ def _step(z: Value, value: Value) -> Value:
 
 
 def _expanded(it: Interpreter, terms: Sequence[Term], places: Sequence[int]) -> list[Term]:
-    avals, bind = [atom.aval for atom in it.equation.invars], bound(it.equation)
+    avals, bind = it.inputs, bound(it.equation)
 
     def polynomial(*arrays: jax.Array) -> list[jax.Array]:
         at, steps = [arrays[i] for i in places], [*arrays[len(avals) :]]
@@ -73,15 +73,15 @@ def _expanded(it: Interpreter, terms: Sequence[Term], places: Sequence[int]) -> 
     except (NotImplementedError, ValueError) as error:
         raise it.refusal(f"JAX cannot differentiate it {it.order} times ({error})") from error
     values = it.values(terms)
-    steps = [graph.pointwise(_step, terms[i], it.node(values[i])) for i in places]
+    steps = [graph.pointwise(_step, it.node(terms[i]), it.node(values[i])) for i in places]
     with it.setting(stepping=True):
         return it.evaluate(jaxpr, [*values, *steps])
 
 
 def _linear(it: Interpreter, terms: Sequence[Term], places: Sequence[int]) -> list[Node]:
     """JAX applies the primitive to each channel of each point."""
-    bind, shapes = bound(it.equation), [var.aval.shape for var in it.equation.outvars]
-    avals = [atom.aval for atom in it.equation.invars]
+    bind, shapes = bound(it.equation), [aval.shape for aval in it.outputs]
+    avals = it.inputs
     if len(places) > 1:
         try:
             jax.eval_shape(functools.partial(_transposed, bind, places), *avals)

@@ -13,14 +13,15 @@ import jax.numpy as jnp
 from jax.extend.core import jaxprs_in_params
 from jax.scipy import special
 
+import sigmatower.jax.rules.control  # noqa: F401  (its rules come after these)
 from sigmatower.core.registry import get_activation
 from sigmatower.dictionary import classical, mathematical, nqs, piecewise, smooth
-import sigmatower.jax.rules.control  # noqa: F401  (its rules come after these)
 from sigmatower.jax.interpreter import Interpreter, Rule, name_of, rule
 from sigmatower.jax.recording import Rows, Term
 from sigmatower.jax.rules.elementwise import called, number
 from sigmatower.jets import functions, graph, matrices
 from sigmatower.jets.graph import Node
+from sigmatower.program.formula import Formula
 
 
 def _with_alpha(name: str) -> Rule:
@@ -60,7 +61,9 @@ def _inverse(it: Interpreter, matrix: Node) -> Node:
 
 
 def _slogdet(it: Interpreter, matrix: Node) -> list[Node]:
-    sign, value, inverse = _of_value(it, lambda a: [*jnp.linalg.slogdet(a), jnp.linalg.inv(a)], matrix)
+    sign, value, inverse = _of_value(
+        it, lambda a: [*jnp.linalg.slogdet(a), jnp.linalg.inv(a)], matrix
+    )
     return [sign, matrices.log_determinant(matrix, inverse, value)]
 
 
@@ -82,24 +85,25 @@ def _solve(it: Interpreter, a: Term, b: Term) -> Node | None:
     return None
 
 
+def _hard_tanh(it: Interpreter, z: Node) -> Node:
+    return called(piecewise.hardtanh, it, z, *(graph.constant(end, z.dtype) for end in (-1, 1)))
+
+
+def _formula(formula: Formula) -> Rule:
+    return functools.partial(called, formula)
+
+
 _FUNCTIONS: dict[str, tuple[Callable[..., Any], Rule]] = {
-    name: (function, functools.partial(called, formula))
-    for name, (function, formula) in {
-        "relu": (jax.nn.relu, classical.relu),
-        "relu6": (jax.nn.relu6, piecewise.relu6),
-        "silu": (jax.nn.silu, classical.silu),
-        "mish": (jax.nn.mish, nqs.mish),
-        "log_sigmoid": (jax.nn.log_sigmoid, smooth.logsigmoid),
-        "selu": (jax.nn.selu, piecewise.selu),
-        "soft_sign": (jax.nn.soft_sign, piecewise.softsign),
-        "logit": (special.logit, mathematical.logit),
-        "sinc": (jnp.sinc, mathematical.sinc),
-    }.items()
-} | {
-    "hard_tanh": (
-        jax.nn.hard_tanh,
-        lambda it, z: called(piecewise.hardtanh, it, z, *(graph.constant(c, z.dtype) for c in (-1, 1))),
-    ),
+    "relu": (jax.nn.relu, _formula(classical.relu)),
+    "relu6": (jax.nn.relu6, _formula(piecewise.relu6)),
+    "silu": (jax.nn.silu, _formula(classical.silu)),
+    "mish": (jax.nn.mish, _formula(nqs.mish)),
+    "log_sigmoid": (jax.nn.log_sigmoid, _formula(smooth.logsigmoid)),
+    "selu": (jax.nn.selu, _formula(piecewise.selu)),
+    "soft_sign": (jax.nn.soft_sign, _formula(piecewise.softsign)),
+    "logit": (special.logit, _formula(mathematical.logit)),
+    "sinc": (jnp.sinc, _formula(mathematical.sinc)),
+    "hard_tanh": (jax.nn.hard_tanh, _hard_tanh),
     "elu": (jax.nn.elu, _with_alpha("elu")),
     "celu": (jax.nn.celu, _with_alpha("celu")),
     "leaky_relu": (jax.nn.leaky_relu, _leaky_relu),
@@ -110,7 +114,7 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], Rule]] = {
     "solve": (jnp.linalg.solve, _solve),
 }
 # These have a custom_jvp only to save work, and `patterns` knows their parts.
-_PLAIN = {"_softmax": jax.nn.softmax, "_logsumexp_impl": jax.nn.logsumexp}
+_PLAIN: dict[str, Any] = {"_softmax": jax.nn.softmax, "_logsumexp_impl": jax.nn.logsumexp}
 
 
 def _body(params: dict[str, Any]) -> Any:
@@ -147,6 +151,8 @@ def _recognised(it: Interpreter, *terms: Term, **params: Any) -> Any:
             return _FUNCTIONS[name][1](it, *terms)
     if name in _PLAIN and len(terms) == 1:
         known = _bodies(jax.make_jaxpr(_PLAIN[name])(jax.ShapeDtypeStruct((2,), "float32")), name)
-        if any(k.jaxpr.debug_info.func_src_info == body.jaxpr.debug_info.func_src_info for k in known):
+        if any(
+            k.jaxpr.debug_info.func_src_info == body.jaxpr.debug_info.func_src_info for k in known
+        ):
             return it.evaluate(body, terms)
     return None

@@ -37,14 +37,19 @@ _BY_JAX = "pad", "tile", "dynamic_slice", "dynamic_update_slice", "scatter"
 
 def _places(nodes: Sequence[Node]) -> list[NDArray[np.int32]]:
     starts = np.cumsum([0, *(node.width for node in nodes)])
-    return [np.asarray(graph.places(x) + start, np.int32) for x, start in zip(nodes, starts, strict=False)]
+    return [
+        np.asarray(graph.places(x) + start, np.int32)
+        for x, start in zip(nodes, starts, strict=False)
+    ]
 
 
 @rule(*_BY_NUMPY, *_BY_JAX, dtypes=True)
 def _moved(it: Interpreter, *terms: Term, **params: Any) -> list[Node] | None:
-    dtypes = [atom.aval.dtype for atom in it.equation.invars]
-    data = [i for i, dtype in enumerate(dtypes) if is_float(dtype) or dtype == bool]
+    dtypes = [aval.dtype for aval in it.inputs]
+    data = [i for i, dtype in enumerate(dtypes) if is_float(dtype) or dtype == np.bool]
     if not all(i in data or isinstance(term, np.ndarray) for i, term in enumerate(terms)):
+        return None
+    if params.get("update_jaxpr"):  # `.at[].apply` does more than move
         return None
     nodes = [it.node(terms[i]) for i in data]
     widest = max(node.dtype for node in nodes)
@@ -65,7 +70,9 @@ def _gather(it: Interpreter, x: Node, indices: Term, fill_value: Any, **_: Any) 
 
 
 @rule("scatter-add", "scatter_add", "scatter-sub", "scatter_sub")
-def _scatter_add(it: Interpreter, x: Term, indices: Term, updates: Term, **params: Any) -> Node | None:
+def _scatter_add(
+    it: Interpreter, x: Term, indices: Term, updates: Term, **params: Any
+) -> Node | None:
     if not isinstance(indices, np.ndarray):
         return None
     base, terms = it.node(x), it.node(updates)
@@ -88,4 +95,6 @@ def _scatter_add(it: Interpreter, x: Term, indices: Term, updates: Term, **param
     index = np.full((base.width, 1 + turns.max(initial=0)), -1)
     index[targets[order] - 1, turns] = order
     total = graph.reshape(graph.reduced(graph.gather([terms], index), (-1,)), base.shape)
-    return (functions.add if it.equation.primitive.name.endswith("add") else functions.subtract)(base, total)
+    return (functions.add if it.equation.primitive.name.endswith("add") else functions.subtract)(
+        base, total
+    )

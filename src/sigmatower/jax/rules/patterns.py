@@ -38,14 +38,20 @@ def _match(it: Interpreter, pattern: Pattern, term: Term, found: Found) -> Found
         in_order = not others and np.array_equal(index.ravel(), range(source.width))
         return _match(it, pattern[1], source if in_order else term, found)
     if pattern[0] == "sum":
-        return _match(it, pattern[2], term.args[0], found | {pattern[1]: term}) if term.op == "sum" else None
+        return (
+            _match(it, pattern[2], term.args[0], found | {pattern[1]: term})
+            if term.op == "sum"
+            else None
+        )
     return _match_all(it, pattern, *it.made.get(term, ("", ())), found)
 
 
 def _match_all(
     it: Interpreter, pattern: tuple[Any, ...], name: str, terms: Sequence[Term], found: Found
 ) -> Found | None:
-    orders = [terms, terms[::-1]][: 1 + (name in ("add", "mul", "max"))] if name == pattern[0] else []
+    orders = (
+        [terms, terms[::-1]][: 1 + (name in ("add", "mul", "max"))] if name == pattern[0] else []
+    )
     for order in orders:
         own: Found | None = found
         for part, term in zip(pattern[1:], order, strict=True):
@@ -99,10 +105,10 @@ def _axes(total: Node) -> Shape:
 def _unshifted(it: Interpreter, z: Node, total: Node) -> Node:
     """Without what was subtracted from all the terms of a sum alike."""
     found = _match(it, ("sub", "z", "shift"), z, {})
-    if found and isinstance(found["z"], Node) and found["z"].shape == z.shape:
-        if np.broadcast_shapes(found["shift"].shape, total.shape) == total.shape:
-            return found["z"]
-    return z
+    if not found or found["z"].shape != z.shape:
+        return z
+    alike = np.broadcast_shapes(found["shift"].shape, total.shape) == total.shape
+    return it.node(found["z"]) if alike else z
 
 
 def _lines_up(divisor: Term, total: Node) -> bool:
@@ -153,7 +159,11 @@ def _variance(it: Interpreter, *terms: Term, **_: Any) -> Node | None:
         return None
     (variance,) = (term for term in terms if isinstance(term, Node))
     z, axes = found["z"], _axes(found["total"])
-    counts = {number(found["squares_count"]), number(found["total_count"]), reductions.count(z, axes)}
+    counts = {
+        number(found["squares_count"]),
+        number(found["total_count"]),
+        reductions.count(z, axes),
+    }
     if len(counts) > 1 or axes != _axes(found["squares"]) or variance.width != found["total"].width:
         return None
     centred = functions.subtract(z, reductions.mean(z, axes))

@@ -26,7 +26,7 @@ _REDUCTIONS: dict[str, Callable[[Interpreter, Node, Shape], Node]] = {
 
 def _reduce(kind: str, it: Interpreter, x: Node, axes: Shape, **_: Any) -> Node:
     reduced = _REDUCTIONS[kind](it, x, tuple(int(axis) - len(x.shape) for axis in axes))
-    return graph.reshape(reduced, it.equation.outvars[0].aval.shape)
+    return graph.reshape(reduced, it.outputs[0].shape)
 
 
 def _windows(
@@ -42,7 +42,10 @@ def _windows(
     for axis, n in enumerate(shape):
         (low, high), gap = padding[axis], base_dilation[axis]
         last = (n - 1) * gap + high - (window[axis] - 1) * window_dilation[axis]
-        at = np.arange(-low, last + 1, strides[axis]) + window_dilation[axis] * np.arange(window[axis])[:, None]
+        at = (
+            np.arange(-low, last + 1, strides[axis])
+            + window_dilation[axis] * np.arange(window[axis])[:, None]
+        )
         inside = (at >= 0) & (at % gap == 0) & (at < n * gap)
         ends = [(0, i == 2 * axis) for i in range(index.ndim)]
         padded = np.pad(index, np.array(ends, int), constant_values=-1)
@@ -68,7 +71,9 @@ for _kind in _REDUCTIONS:
 def _running(combine: Any, it: Interpreter, x: Node, axis: int, reverse: bool) -> Node:
     axis = int(axis) - len(x.shape)
     order = slice(None, None, -1 if reverse else 1)
-    return reductions.along(reductions.scan(combine, reductions.along(x, axis, order), axis), axis, order)
+    return reductions.along(
+        reductions.scan(combine, reductions.along(x, axis, order), axis), axis, order
+    )
 
 
 rule("cumsum")(functools.partial(_running, operator.add))
@@ -77,7 +82,7 @@ rule("cumlogsumexp")(functools.partial(_running, functions.logaddexp))
 
 
 def _alike(it: Interpreter, *terms: Term) -> list[Node]:
-    return [graph.cast(it.node(x), it.dtype(it.equation.outvars[0].aval.dtype)) for x in terms]
+    return [graph.cast(it.node(x), it.dtype(it.outputs[0].dtype)) for x in terms]
 
 
 @rule("dot_general")
@@ -88,7 +93,9 @@ def _dot_general(it: Interpreter, a: Term, b: Term, dimension_numbers: Any, **_:
     right = "".join(shared.get(i, ascii_letters[26 + i]) for i in range(len(b.shape)))
     free = (c for c in left + right if c not in shared.values())
     first, second = _alike(it, a, b)
-    return products.contract(first, left, second, right, "".join([*(left[i] for i in batch), *free]))
+    return products.contract(
+        first, left, second, right, "".join([*(left[i] for i in batch), *free])
+    )
 
 
 @rule("conv_general_dilated")

@@ -16,7 +16,9 @@ SECOND = [[()], [(0,)], [(0, 1)], [(0, 0), (1, 1)]]
 THIRD = [[(1,)], [(0, 0, 1)]]
 
 # The references are large and run once, so optimising them would take most of the time.
-_QUICK = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+_QUICK = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):
+    _QUICK["xla_cpu_use_fusion_emitters"] = False
 quickly = functools.partial(jax.jit, compiler_options=_QUICK)
 
 

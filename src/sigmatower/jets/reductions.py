@@ -9,10 +9,11 @@ import numpy as np
 from sigmatower.dictionary.classical import exp
 from sigmatower.dictionary.mathematical import log1p
 from sigmatower.jets import functions, graph
+from sigmatower.jets.expressions import still
 from sigmatower.jets.functions import choose, multiply, raised
 from sigmatower.jets.graph import Node, cached, pointwise, reduced
 from sigmatower.kernels.layout import Shape
-from sigmatower.program.values import Value, equal, select
+from sigmatower.program.values import Value, equal, keep_nan, select
 
 
 def count(x: Node, axes: Shape) -> int:
@@ -48,6 +49,42 @@ def _is_chosen(x: Value, largest: Value) -> Value:
     return select(equal(x, largest) | ~equal(x, x), 1, 0)
 
 
+def _top(x: Node, axes: Shape) -> Node:
+    """1 at the last of the largest elements, and 0 elsewhere."""
+    own = [n if axis - len(x.shape) in axes else 1 for axis, n in enumerate(x.shape)]
+    place = graph.constant(np.arange(math.prod(own)).reshape(own), x.dtype)
+    tied = pointwise(_is_chosen, x, reduced(x, axes, "max"))
+    last = reduced(
+        pointwise(lambda tied, place: choose(tied, place, -place - 1), tied, place), axes, "max"
+    )
+    return pointwise(_is_chosen, place, last)
+
+
+@cached
+def normalised(x: Node, axes: Shape, eps: Node) -> Node:
+    """x over its length, or over `eps` if that is more.
+
+    It is divided by its largest element first, whose own term is then ±1 in every derivative. So
+    nothing cancels where that one is far above the rest, and no square overflows.
+    """
+    if not count(x, axes):
+        return x
+    top = _top(pointwise(lambda x: still(abs(x)), x), axes)
+    largest = reduced(pointwise(lambda top, x: select(top > 0, x * _sign(x), 0), top, x), axes)
+    over = pointwise(lambda m: 1 / select(m > 0, m, 1), largest)
+    scaled = pointwise(lambda top, x, over: choose(top, _sign(x), x * over), top, x, over)
+    factor = raised(reduced(raised(scaled, 2), axes), -0.5)
+    return pointwise(_unless_short, x, scaled, factor, largest, eps)
+
+
+def _sign(x: Value) -> Value:
+    return select(x < 0, -1, 1)
+
+
+def _unless_short(x: Value, scaled: Value, factor: Value, largest: Value, eps: Value) -> Value:
+    return select(largest <= eps * factor, x / eps, keep_nan(largest, scaled * factor))
+
+
 @cached
 def _from_largest(x: Node, axes: Shape) -> tuple[Node, Node, Node, Node]:
     """(the largest element, x less that, the exponentials of these, their sum but for the largest).
@@ -55,13 +92,7 @@ def _from_largest(x: Node, axes: Shape) -> tuple[Node, Node, Node, Node]:
     The whole jet of the largest is taken away, and not only its value. Then its own term is exactly
     1, and the others are as small as they should be in every derivative: nothing cancels.
     """
-    own = [n if axis - len(x.shape) in axes else 1 for axis, n in enumerate(x.shape)]
-    place = graph.constant(np.arange(math.prod(own)).reshape(own), x.dtype)
-    tied = pointwise(_is_chosen, x, reduced(x, axes, "max"))
-    last = reduced(
-        pointwise(lambda tied, place: choose(tied, place, -place - 1), tied, place), axes, "max"
-    )
-    top = pointwise(_is_chosen, place, last)
+    top = _top(x, axes)
     largest = reduced(pointwise(lambda top, x: select(top > 0, x, 0), top, x), axes)
     below = pointwise(_less_largest, top, x, largest)
     weights = pointwise(exp, below)

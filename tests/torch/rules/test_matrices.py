@@ -1,11 +1,12 @@
 import mpmath
 import pytest
 import torch
+from torch.distributions import MultivariateNormal
 
 from sigmatower import partials
 from sigmatower.torch import derivatives
 from tests.torch.jet.arrays import check_on, fixed
-from tests.torch.jet.checker import assert_close, each
+from tests.torch.jet.checker import assert_close, check_tower, each
 
 SHIFT = 3 * torch.eye(3, dtype=torch.float64)
 
@@ -59,3 +60,33 @@ def test_nan_at_one_point_stays_there(function):
     (whole,), (rest,) = (derivatives(net, at, [partials(8)[0] ** 2]) for at in (x, x[1:]))
     assert whole[0].isnan().all()
     assert_close(whole[1:], rest)
+
+
+def gram(a):
+    return a @ a.mT
+
+
+@each(
+    lambda a: torch.linalg.cholesky(gram(a)) + torch.linalg.cholesky_ex(gram(a), upper=True).L,
+    lambda a: torch.linalg.solve_triangular(a, a.cos()[..., :2], upper=True),
+    lambda a: torch.linalg.solve_triangular(a, fixed(2, 3), upper=True, left=False),
+    lambda a: torch.linalg.solve_triangular(fixed(3, 3), a, upper=False, unitriangular=True),
+    lambda a: torch.cholesky_solve(a.cos(), a.tril()),
+    lambda a: torch.matrix_exp(a * fixed(5, 1, 1)),
+    lambda a: MultivariateNormal(a[:, 0], gram(a)).log_prob(a[:, 1].sin()),
+    lambda a: MultivariateNormal(fixed(3), gram(SHIFT + fixed(3, 3))).log_prob(a[:, 1]),
+)
+def test_factors_and_exponentials(function):
+    check_on((3, 3), lambda h: function(h + SHIFT), order=2)
+
+
+def test_cholesky_needs_a_positive_definite_matrix():
+    with pytest.raises(torch.linalg.LinAlgError, match="positive-definite"):
+        derivatives(lambda x: torch.linalg.cholesky(-x.diag_embed()), torch.ones(3, 2), [1])
+
+
+def test_the_exponential_at_small_and_large_norms_together():
+    def corner(t):
+        return torch.matrix_exp(t[..., None] * t.new_tensor([[-1, 2], [-2, -1]]))[:, 0, :1]
+
+    check_tower(corner, lambda t: mpmath.exp(-t) * mpmath.cos(2 * t), [0, 1e-3, 0.3, 30], 4)

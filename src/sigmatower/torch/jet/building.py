@@ -180,7 +180,7 @@ def moved(
     """
     like = first_jet(args)
     if axes is not None and not like.points.touches(axes):
-        places = move(torch.from_numpy(graph.places(like.node) + 1))
+        places = move(torch.from_numpy(graph.places(like.node)) + 1)
         return like.like(graph.gather([like.node], places.numpy() - 1))
     sources = [content_of(cast(x, like.dtype)) for x in args]
     places = move(*selections.positions(like.call, sources))

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -11,8 +11,8 @@ from torch import Tensor
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 RULES: dict[Any, Callable[..., Any]] = {}
-#: The out-of-place form of each in-place operation that has no rule of its own.
-OUT_OF_PLACE: dict[Any, Any] = {}
+#: The key of the rule that takes the operation itself first, and serves where no other does.
+ANY = object()
 #: The operations whose first argument stays a jet even while it does not depend on x, because they
 #: return a view of it or write to it. Any other rule gets such a jet as a plain tensor.
 ALIASING: set[Any] = set()
@@ -24,6 +24,13 @@ _DUNDERS = {"div": "truediv", "floor_divide": "floordiv", "remainder": "mod"}
 # Their in-place forms change the shape or the graph, and not the values.
 _NOT_ASSIGNMENTS = {"as_strided", "detach", "resize", "resize_as", "squeeze", "unsqueeze"}
 _NOT_ASSIGNMENTS |= {"swapaxes", "swapdims", "t", "transpose"}
+#: The out-of-place form of each in-place operation. A rule of its own comes first.
+OUT_OF_PLACE: dict[Any, Any] = {
+    getattr(space, f"{name}_"): getattr(space, name)
+    for space in NAMESPACES[:3]
+    for name in {name[:-1] for name in dir(space) if name.endswith("_")} - _NOT_ASSIGNMENTS
+    if inspect.isroutine(inspect.getattr_static(space, name, None))
+}
 
 
 def rule(*operations: Any, section: str = "", aliasing: bool = False) -> Callable[[Rule], Rule]:
@@ -39,10 +46,6 @@ def rule(*operations: Any, section: str = "", aliasing: bool = False) -> Callabl
         for operation in found:
             RULES[operation], SECTIONS[operation] = function, section
             (ALIASING.add if aliasing else ALIASING.discard)(operation)
-            name = getattr(operation, "__name__", "")
-            for space in NAMESPACES[:3] if name not in _NOT_ASSIGNMENTS else ():
-                if getattr(space, name, None) is operation and hasattr(space, f"{name}_"):
-                    OUT_OF_PLACE[getattr(space, f"{name}_")] = operation
         return function
 
     return declare
@@ -56,6 +59,20 @@ class Section:
 
     def __call__(self, *operations: Any, aliasing: bool = False) -> Callable[[Rule], Rule]:
         return rule(*operations, section=self._name, aliasing=aliasing)
+
+
+def takes(apply: Callable[..., Any] | None, args: Sequence[Any], keywords: Iterable[str]) -> bool:
+    """Whether there is a rule, and its parameters fit these arguments."""
+    return apply is not None and _binds(apply, len(args), *keywords)
+
+
+@functools.lru_cache(1024)
+def _binds(apply: Callable[..., Any], count: int, *keywords: str) -> bool:
+    try:
+        inspect.signature(apply).bind(*range(count), **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
 
 
 def spellings(*operations: Any) -> list[Any]:
@@ -76,5 +93,6 @@ def _named(name: str) -> list[Any]:
 def name_of(operation: Any) -> str:
     """The short name, as `rule` takes it."""
     name: str = getattr(operation, "__name__", None) or repr(operation)
+    name = name.partition(".")[0]  # an ATen operation's has its overload too
     name = name[2:-2] if name.startswith("__") else name
     return name.lstrip("_").removeprefix("special_").removeprefix("linalg_")

@@ -17,7 +17,7 @@ from sigmatower.program.formula import Formula
 from sigmatower.torch.jet import guards, views
 from sigmatower.torch.jet.call import Call, working
 from sigmatower.torch.jet.points import Placed, Points
-from sigmatower.torch.jet.registry import ALIASING, OUT_OF_PLACE, RULES, name_of
+from sigmatower.torch.jet.registry import ALIASING, ANY, OUT_OF_PLACE, RULES, name_of, takes
 from sigmatower.torch.jet.selections import Content
 from sigmatower.torch.jet.views import Storage, View
 
@@ -32,9 +32,9 @@ _SEQUENCES = tuple, list
 class Jet(Tensor, Lifted):
     """A tensor that has no memory, and stands for a node of its call's graph.
 
-    Whatever no rule takes reaches `__torch_dispatch__`, so nothing can go past it unnoticed. One
-    that does not depend on x yet, such as `torch.zeros_like(x)`, holds a plain tensor until a value
-    that does is written to it.
+    Whatever slips past the rules reaches `__torch_dispatch__`, so nothing goes unnoticed. One that
+    does not depend on x yet, such as `torch.zeros_like(x)`, holds a plain tensor until a value that
+    does is written to it.
     """
 
     call: Call
@@ -207,28 +207,46 @@ def dispatch(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     call, constants = _call_of(operation, (*args, *kwargs.values()) if kwargs else args)
     target = None
     if kwargs:
-        kwargs = {_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
-        if not args and "input" in kwargs:
-            args = (kwargs.pop("input"),)
+        kwargs = dict(kwargs)
+        if not args:
+            if len(kwargs) > 1:  # torch knows which of them comes first
+                return RULES[ANY](operation, **kwargs)
+            args = (kwargs.popitem()[1],)
         target = args[0] if kwargs.pop("inplace", False) else kwargs.pop("out", None)
     if operation not in RULES and operation in OUT_OF_PLACE:
         name, operation, target = name_of(operation), OUT_OF_PLACE[operation], args[0]
     elif target is not None:
         name = name_of(operation)
-    moving = True
+    moving, first = True, args[0]
     if constants:
         args, kwargs, moving = _unwrapped(args, kwargs, operation in ALIASING)
     if not moving:
+        if target is None and name_of(operation).endswith("_"):
+            name, target = name_of(operation), first
         result = _on_constants(call, operation, args, kwargs, target is None)
-    elif apply := RULES.get(operation):
-        result = apply(*args, **kwargs)
     else:
-        raise guards.no_rule(operation)
+        result = _by_rule(operation, args, kwargs)
     first = result[0] if isinstance(result, _SEQUENCES) and result else result
     if type(first) is Jet and moving and not (args and first is args[0]):
         guards.check_result(name_of(operation), call)
-    if target is None:
-        return result
+    return result if target is None else _written(name, target, result)
+
+
+def _by_rule(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if apply := RULES.get(operation):
+        named = kwargs and {_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
+        try:
+            return apply(*args, **named)
+        except TypeError:
+            if takes(apply, args, named):
+                raise
+    # A spelling that the rule does not know comes back to it as torch has read it.
+    return RULES[ANY](operation, *args, **kwargs)
+
+
+def _written(name: str, target: Any, result: Any) -> Any:
+    if isinstance(target, _SEQUENCES):
+        return tuple(_written(name, *pair) for pair in zip(target, result, strict=True))
     if type(target) is Jet:
         return target.assign(name, result)
     return _replace(name, target, result) if type(result) is Jet else target.copy_(result)

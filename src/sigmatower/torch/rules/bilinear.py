@@ -1,7 +1,7 @@
 """Products: of a jet and a constant, or of two jets."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from string import ascii_letters
 from typing import Any
 
@@ -60,8 +60,7 @@ def matmul(a: Any, b: Any, name: str = "matmul") -> Any:
 
 
 def _of_rank(name: str, *ranks: int) -> Any:
-    def apply(input: Any, *args: Any, **kwargs: Any) -> Any:
-        (other,) = *args, *kwargs.values()
+    def apply(input: Any, other: Any, /) -> Any:
         if (input.ndim, other.ndim) != ranks:
             raise RuntimeError(f"{name} takes arrays of {ranks[0]} and {ranks[1]} dimensions")
         return matmul(input, other, name)
@@ -69,23 +68,24 @@ def _of_rank(name: str, *ranks: int) -> Any:
     return apply
 
 
-def _added(product: Any, *names: str) -> Any:
-    def apply(input: Any, *args: Any, beta: Any = 1, alpha: Any = 1, **kwargs: Any) -> Any:
-        result = product(*args, *(kwargs[name] for name in names[len(args) :]))
-        result = result if alpha == 1 else alpha * result
+def _added(product: Callable[[Any, Any], Any]) -> Any:
+    def apply(input: Any, a: Any, b: Any, /, *, beta: Any = 1, alpha: Any = 1) -> Any:
+        result = product(a, b) if alpha == 1 else alpha * product(a, b)
         return result if beta == 0 else result + (input if beta == 1 else beta * input)
 
     return apply
 
 
 rule("matmul")(lambda input, other: matmul(input, other))
-rule("addmm")(_added(rule("mm")(_of_rank("mm", 2, 2)), "mat1", "mat2"))
-rule("baddbmm")(_added(rule("bmm")(_of_rank("bmm", 3, 3)), "batch1", "batch2"))
-rule("addmv")(_added(rule("mv")(_of_rank("mv", 2, 1)), "mat", "vec"))
-rule("multi_dot")(lambda tensors: functools.reduce(matmul, tensors))
+rule("mm")(_of_rank("mm", 2, 2))
+rule("bmm")(_of_rank("bmm", 3, 3))
+rule("mv")(_of_rank("mv", 2, 1))
 rule("dot", "vdot")(_of_rank("dot", 1, 1))
 rule("outer", "ger")(lambda input, vec2: contract("outer", input, "i", vec2, "j", "ij"))
-rule("addr")(_added(torch.outer, "vec1", "vec2"))
+rule("addmm")(_added(torch.mm))
+rule("baddbmm")(_added(torch.bmm))
+rule("addbmm")(_added(lambda a, b: torch.einsum("bij,bjk->ik", a, b)))
+rule("multi_dot")(lambda tensors: functools.reduce(torch.matmul, tensors))
 
 
 @rule("vecdot")
@@ -138,7 +138,7 @@ def _alone(name: str, x: Any, letters: str, elsewhere: str) -> tuple[Any, str]:
 
 
 @rule("tensordot")
-def tensordot(a: Any, b: Any, dims: Any = 2, name: str = "tensordot") -> Any:
+def tensordot(a: Any, b: Any, dims: Any = 2, *, name: str = "tensordot") -> Any:
     dims = dims.tolist() if isinstance(dims, Tensor) else dims
     first, second = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
     left, right = ascii_letters[: a.ndim], list(ascii_letters[26 : 26 + b.ndim])
@@ -146,9 +146,6 @@ def tensordot(a: Any, b: Any, dims: Any = 2, name: str = "tensordot") -> Any:
         right[j] = left[i]
     out = [c for c in (*left, *right) if (c in left) != (c in right)]
     return contract(name, a, left, b, "".join(right), "".join(out))
-
-
-rule("inner")(lambda input, other: tensordot(input, other, ([-1], [-1]), "inner"))
 
 
 @rule(functional.bilinear)

@@ -57,6 +57,11 @@ def _creating(operation: Any) -> Any:
 
 for _name in ("to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda"):
     rule(getattr(Tensor, _name))(_casting(_name))
+rule(torch.ops.aten._to_copy, torch.ops.aten.to)(
+    lambda input, *, dtype=None, memory_format=None, **placement: input.to(
+        dtype or input.dtype, memory_format=memory_format
+    ).clone()
+)
 for _name in ("long", "int", "short", "bool"):
     rule(getattr(Tensor, _name))(_casting(_name))
 for _name in ("zeros", "ones", "empty", "full", "rand", "randn"):

@@ -125,11 +125,21 @@ rule(Tensor.fill_, aliasing=True)(lambda input, value: copy_(input, value))
 rule(Tensor.zero_, aliasing=True)(lambda input: copy_(input, 0))
 
 
+def _listed(indices: Sequence[Any]) -> tuple[Any, ...]:
+    """In ATen's list of indices, None takes a whole axis."""
+    return _items(tuple(_ALL if i is None else i for i in indices))
+
+
+rule(torch.ops.aten.index, torch.ops.aten._unsafe_index)(lambda x, indices: x[_listed(indices)])
+
+
 @rule("index_put")
 def index_put(input: Any, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Any:
-    if accumulate:
-        raise NotImplementedError("index_put has no rule with accumulate=True; use index_add")
-    return _put("index_put", input, _items(tuple(indices)), values)
+    if not accumulate:
+        return _put("index_put", input, _listed(indices), values)
+    places = torch.arange(input.numel(), device=input.device).view(input.shape)[_listed(indices)]
+    added = values.expand(places.shape).flatten()
+    return input.flatten().index_add(0, places.flatten(), added).view(input.shape)
 
 
 @rule("index_fill")

@@ -35,13 +35,21 @@ _MOST_PATCHES = 1 << 15
 
 def floating(name: str, x: Jet, dtype: torch.dtype | None) -> Any:
     if dtype is not None and not dtype.is_floating_point:
-        raise NotImplementedError(f"{name} in {dtype} has no derivative; detach() its argument")
+        raise RuntimeError(f"{name} needs a floating-point dtype, got {dtype}")
     return cast(x, dtype)
+
+
+def counted(name: str, x: Any, dim: Any, dtype: torch.dtype, *args: Any) -> Any:
+    """A sum or product in whole numbers, which is a plain tensor."""
+    features(name, x, dim)
+    return getattr(x.to(dtype), name)(*(() if dim is None else (dim, *args)), dtype=dtype)
 
 
 @rule("sum")
 def sum_(input: Jet, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
-    return total("sum", floating("sum", input, dtype), dim, keepdim)
+    if dtype and not dtype.is_floating_point:
+        return counted("sum", input, dim, dtype, keepdim)
+    return total("sum", cast(input, dtype), dim, keepdim)
 
 
 @rule("mean")
@@ -53,7 +61,9 @@ rule("trace")(lambda input: total("trace", input.diagonal(), None))
 
 
 def running(name: str, combine: Any, input: Jet, dim: int, dtype: Any = None) -> Any:
-    x, axes = floating(name, input, dtype), features(name, input, dim)
+    if dtype and not dtype.is_floating_point:
+        return counted(name, input, dim, dtype)
+    x, axes = cast(input, dtype), features(name, input, dim)
     return x.like(reductions.scan(combine, x.node, *axes) if axes else x.node)
 
 
@@ -63,26 +73,11 @@ rule("cumsum")(lambda input, dim, *, dtype=None: running("cumsum", operator.add,
 @rule("diff")
 def diff(input: Any, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Any:
     parts = [x for x in (prepend, input, append) if x is not None]
-    x = cat(parts, dim, "diff") if parts[1:] and n else input.clone()
+    x = cat(parts, dim, name="diff") if parts[1:] and n else input.clone()
     features("diff", x, dim)
     for _ in range(min(n, x.shape[dim])):
         x = x.narrow(dim, 1, x.shape[dim] - 1) - x.narrow(dim, 0, x.shape[dim] - 1)
     return x
-
-
-def trapezoids(name: str, y: Any, x: Any, dx: float, dim: int) -> tuple[Any, int]:
-    """The area of each trapezoid, and their axis."""
-    (axis,) = features(name, y, dim)
-    if x is not None and x.ndim == 1:
-        x = x.view(-1, *[1] * (-1 - axis))
-    count = max(y.shape[axis] - 1, 0)
-    left, right = (y.narrow(axis, start, count) for start in (0, y.shape[axis] - count))
-    return (left + right) * (dx if x is None else x.diff(dim=axis)) / 2, axis
-
-
-@rule("trapezoid", "trapz")
-def trapezoid(y: Any, x: Any = None, *, dx: float = 1, dim: int = -1) -> Any:
-    return total("trapezoid", *trapezoids("trapezoid", y, x, dx, dim))
 
 
 def _added(name: str, input: Any, dim: int, index: Tensor, source: Any) -> Any:

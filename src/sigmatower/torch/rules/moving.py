@@ -54,6 +54,11 @@ _moving("pixel_shuffle", lambda input, *a, **k: (-3, -2, -1), torch)
 _moving("pixel_unshuffle", lambda input, *a, **k: (-3, -2, -1), torch)
 _moving("diag")
 rule("masked_select")(lambda input, mask: _masked(*torch.broadcast_tensors(input, mask)))
+rule("masked_scatter")(
+    lambda input, mask, source: moved(
+        "masked_scatter", lambda a, b: a.masked_scatter(mask, b), input, source
+    )
+)
 
 
 def _masked(x: Any, mask: Tensor) -> Any:
@@ -109,8 +114,11 @@ def pad(input: Jet, pad: Sequence[int], mode: str = "constant", value: float | N
     return result + functional.pad(zeros, pad, mode, value)
 
 
+rule(torch.constant_pad_nd)(lambda input, sides, value=0: pad(input, sides, value=value))
+
+
 @rule("cat", "concat", "concatenate")
-def cat(tensors: Sequence[Any], dim: int = 0, name: str = "cat") -> Any:
+def cat(tensors: Sequence[Any], dim: int = 0, *, name: str = "cat") -> Any:
     dtype = functools.reduce(torch.promote_types, [x.dtype for x in tensors])
     like = cast(first_jet(tensors), dtype)
     items = [cast(x, dtype) for x in tensors if x.shape != (0,)] or [like]
@@ -132,18 +140,20 @@ def cat(tensors: Sequence[Any], dim: int = 0, name: str = "cat") -> Any:
 def stack(tensors: Sequence[Any], dim: int = 0) -> Any:
     if len({x.shape for x in tensors}) > 1:
         raise RuntimeError(f"stack needs equal shapes, got {[tuple(x.shape) for x in tensors]}")
-    return cat([x.unsqueeze(dim) for x in tensors], dim, "stack")
+    return cat([x.unsqueeze(dim) for x in tensors], dim, name="stack")
 
 
 @rule("hstack")
 def hstack(tensors: Sequence[Any]) -> Any:
-    return cat([torch.atleast_1d(x) for x in tensors], int(tensors[0].ndim > 1), "hstack")
+    return cat([torch.atleast_1d(x) for x in tensors], int(tensors[0].ndim > 1), name="hstack")
 
 
 @rule("column_stack")
 def column_stack(tensors: Sequence[Any]) -> Any:
-    return cat([x.reshape(-1, 1) if x.ndim < 2 else x for x in tensors], 1, "column_stack")
+    return cat([x.reshape(-1, 1) if x.ndim < 2 else x for x in tensors], 1, name="column_stack")
 
 
-rule("vstack", "row_stack")(lambda tensors: cat([*map(torch.atleast_2d, tensors)], 0, "vstack"))
-rule("dstack")(lambda tensors: cat([*map(torch.atleast_3d, tensors)], 2, "dstack"))
+rule("vstack", "row_stack")(
+    lambda tensors: cat([*map(torch.atleast_2d, tensors)], 0, name="vstack")
+)
+rule("dstack")(lambda tensors: cat([*map(torch.atleast_3d, tensors)], 2, name="dstack"))

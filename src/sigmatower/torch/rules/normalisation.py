@@ -130,6 +130,7 @@ def softmax(
     dim: int | None = None,
     dtype: Any = None,
     _stacklevel: int = 3,
+    *,
     name: str = "softmax",
 ) -> Any:
     return _soft(name, reductions.softmax, input, dim, dtype)
@@ -140,6 +141,8 @@ def log_softmax(input: Any, dim: int | None = None, dtype: Any = None, _stacklev
     return _soft("log_softmax", reductions.log_softmax, input, dim, dtype)
 
 
+rule(torch._softmax)(lambda input, dim, half_to_float: softmax(input, dim))
+rule(torch._log_softmax)(lambda input, dim, half_to_float: log_softmax(input, dim))
 rule("softmin")(lambda input, **kwargs: softmax(-input, name="softmin", **kwargs))
 
 

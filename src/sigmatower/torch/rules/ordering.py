@@ -1,16 +1,14 @@
 """Picking features by size. The values choose, and the channels follow: a kink at every tie."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from sigmatower.jets import functions, graph, reductions
 from sigmatower.torch.jet.building import along, apart, check_jump, features, value_of
-from sigmatower.torch.jet.registry import Section
+from sigmatower.torch.jet.registry import Section, name_of
 from sigmatower.torch.jet.tensor import Jet
 
 rule = Section(__name__)
@@ -36,7 +34,7 @@ def _picking(name: str, position: int, default: int | None) -> Callable[..., Any
         if "other" in kwargs or isinstance(dim, Tensor):
             return getattr(torch, f"{name}imum")(input, *args, **kwargs)
         features(name, input, dim)
-        if dim is None and name != "median":
+        if dim is None and name in ("max", "min"):
             return _extreme(name, 1 if name == "max" else -1)(input)
         if dim is None:
             return apply(input.flatten(), 0)[0]
@@ -62,22 +60,22 @@ def _position(name: str, default: int | None) -> Callable[..., Any]:
     return apply
 
 
-def _max_pooling(name: str, rank: int) -> Callable[..., Any]:
-    def apply(input: Jet, *args: Any, return_indices: bool = False, **kwargs: Any) -> Any:
+def _max_pooling(operation: Any, rank: int) -> Callable[..., Any]:
+    """torch's pooling functions all come down to an ATen operation that gives the indices."""
+    name = name_of(operation).removesuffix("_with_indices")
+
+    def apply(input: Jet, *args: Any) -> Any:
         apart(name, input, range(-rank, 0))
-        _, indices = getattr(functional, name)(
-            value_of(input), *args, return_indices=True, **kwargs
-        )
-        planes = input.reshape(*input.shape[:-rank], math.prod(input.shape[-rank:]))
-        values = _gathered(name, planes, -1, indices.flatten(-rank)).reshape(indices.shape)
-        return (values, indices) if return_indices else values
+        _, indices = operation(input.value, *map(value_of, args))
+        values = _gathered(name, input.flatten(-rank), -1, indices.flatten(-rank))
+        return values.reshape(indices.shape), indices
 
     return apply
 
 
 rule("amax")(_extreme("amax", 1))
 rule("amin")(_extreme("amin", -1))
-for _name in ("max", "min", "median"):
+for _name in ("max", "min", "median", "nanmedian", "cummax", "cummin"):
     rule(_name)(_picking(_name, 0, None))
 rule("sort")(_picking("sort", 0, -1))
 rule("topk")(_picking("topk", 1, -1))
@@ -85,6 +83,7 @@ rule("kthvalue")(_picking("kthvalue", 1, -1))
 rule("argmax")(_position("argmax", None))
 rule("argmin")(_position("argmin", None))
 rule("argsort")(_position("argsort", -1))
-for _rank in (1, 2, 3):
-    for _name in (f"max_pool{_rank}d", f"adaptive_max_pool{_rank}d"):
-        rule(getattr(functional, _name))(_max_pooling(_name, _rank))
+for _rank in (2, 3):
+    for _name in ("max_pool{}d_with_indices", "adaptive_max_pool{}d", "fractional_max_pool{}d"):
+        _operation = getattr(torch.ops.aten, _name.format(_rank))
+        rule(_operation)(_max_pooling(_operation, _rank))

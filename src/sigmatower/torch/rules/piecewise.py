@@ -134,7 +134,7 @@ def _steps(name: str) -> Callable[..., Jet]:
     return apply
 
 
-for _name in ("floor", "ceil", "round", "trunc", "fix", "sign", "sgn", "heaviside"):
+for _name in ("floor", "ceil", "round", "trunc", "fix", "sign", "sgn", "heaviside", "angle"):
     rule(_name)(_steps(_name))
 
 

@@ -23,6 +23,7 @@ for _name in (
     *("lt", "le", "gt", "ge", "eq", "ne", "less", "less_equal", "greater", "greater_equal"),
     *("not_equal", "isclose", "allclose", "equal", "signbit", "all", "any", "logical_not"),
     *("isnan", "isinf", "isfinite", "isposinf", "isneginf", "bucketize", "searchsorted"),
+    *("logical_and", "logical_or", "logical_xor", "isreal"),
 ):
     rule(_name)(on_values(getattr(torch, _name)))
 for _operation in (Tensor.__eq__, Tensor.__ne__):  # they take None too

@@ -10,18 +10,28 @@ from torch import Tensor
 from torch.nn import functional
 
 from sigmatower.dictionary.piecewise import abs_
-from sigmatower.jets import functions, graph, reductions
-from sigmatower.program.values import Value, at_least, sqrt
-from sigmatower.torch.jet.building import along, apart, elementwise, features, pointwise, total
+from sigmatower.jets import functions, reductions
+from sigmatower.program.values import at_least
+from sigmatower.torch.jet.building import (
+    along,
+    apart,
+    check_jump,
+    elementwise,
+    features,
+    pointwise,
+    total,
+)
 from sigmatower.torch.jet.registry import Section
 from sigmatower.torch.jet.tensor import Jet
-from sigmatower.torch.rules.linear import floating, running
+from sigmatower.torch.rules.linear import counted, floating, running
 
 rule = Section(__name__)
 
 
 @rule("prod")
 def prod(input: Jet, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    if dtype and not dtype.is_floating_point:
+        return counted("prod", input, dim, dtype, keepdim)
     features("prod", input, dim)
     x = floating("prod", input, dtype)
     if dim is None or not x.ndim:
@@ -89,7 +99,8 @@ def vector_norm(
 ) -> Any:
     x, axes = floating(name, x, dtype), features(name, x, dim)
     if ord == 0:
-        raise NotImplementedError(f"{name} of order 0 is a count; take it of x.detach()")
+        check_jump(f"{name} of order 0", x)
+        return x.ne(0).sum(axes, keepdim, dtype=x.dtype)
     if ord % 2:
         x = elementwise(
             name, lambda z: functions.call(abs_, 0, z, name=f"{name} of order {ord}"), x
@@ -104,7 +115,7 @@ def norm(
     input: Jet, p: Any = "fro", dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Any:
     if p == "nuc":
-        raise NotImplementedError("norm has no rule for singular values; use the Frobenius norm")
+        return torch.linalg.norm(input, p, dim, keepdim, dtype=dtype)
     return vector_norm(input, 2 if p in ("fro", None) else p, dim, keepdim, dtype=dtype)
 
 
@@ -112,18 +123,9 @@ def norm(
 def linalg_norm(
     A: Jet, ord: Any = None, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Any:
-    if ord not in (None, "fro") and len(features("norm", A, dim)) > 1:
-        raise NotImplementedError(
-            f"norm has no rule for a matrix norm of order {ord}; use 'fro', or linalg.vector_norm"
-        )
+    if ord is not None and len(axes := features("norm", A, dim)) > 1:
+        return torch.linalg.matrix_norm(A, ord, axes, keepdim, dtype=dtype)
     return norm(A, ord, dim, keepdim, dtype)
-
-
-rule("matrix_norm")(lambda A, ord="fro", dim=(-2, -1), *a, **k: linalg_norm(A, ord, dim, *a, **k))
-
-
-def _inverse_length(squares: Value, floor: Value) -> Value:
-    return 1 / sqrt(at_least(squares, floor))
 
 
 @rule(functional.normalize)
@@ -134,7 +136,9 @@ def normalize(
     if not isinstance(input, Jet):
         return functional.normalize(input, p, dim, eps)
     if p == 2:
-        return input * pointwise(name, _inverse_length, total(name, input**2, dim, True), eps**2)
+        return along(
+            name, reductions.normalised, input, dim, True, input.call.operand(eps, input.dtype)
+        )
     return input / pointwise(name, at_least, vector_norm(input, p, dim, True, name=name), eps)
 
 
@@ -157,15 +161,3 @@ def pairwise_distance(
     x1: Any, x2: Any, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
 ) -> Any:
     return vector_norm(x1 - x2 + eps, p, -1, keepdim, name="pairwise_distance")
-
-
-@rule(functional.mse_loss)
-def mse_loss(input: Any, target: Any, reduction: str = "mean", **others: Any) -> Any:
-    if any(value is not None for value in others.values()):
-        raise NotImplementedError("mse_loss takes only `reduction` on values that depend on x")
-    squares = (input - target).square()
-    if reduction == "none":
-        return squares
-    return along(
-        "mse_loss", reductions.mean if reduction == "mean" else graph.reduced, squares, None, False
-    )

@@ -42,5 +42,5 @@ _refuse(leaves_torch, Tensor.__float__, Tensor.__int__, Tensor.__bool__, Tensor.
 _refuse(lambda name: leaves_torch("from_dlpack"), "dlpack_device")
 _refuse(_needs_autograd, torch.autograd.backward, "backward", "grad")
 _refuse(_needs_autograd, "register_hook", "retain_grad", "grad_fn")
-_refuse(random_error, "bernoulli", "binomial", "multinomial", "normal", "poisson", "gumbel_softmax")
+_refuse(random_error, "bernoulli", "binomial", "multinomial", "normal", "poisson")
 _refuse(random_error, "normal_", "uniform_", "bernoulli_", "exponential_", "random_")

@@ -23,7 +23,7 @@ rule = Section(__name__)
 Tower: TypeAlias = Callable[[Tensor, int], Sequence[Tensor] | Tensor]
 
 # Each backward pass through a result needs one more order of the tower.
-_BACKWARD_PASSES = 2
+BACKWARD_PASSES = 2
 # Of the midpoint rule in `_decays`, which converges geometrically.
 _NODES = 128
 
@@ -35,12 +35,18 @@ def tabulated(size: int) -> Formula:
     def expand(z: Value, n: int, *orders: Value) -> Value:
         if n >= size:
             raise NotImplementedError(
-                f"a function given by its tower can be backpropagated through {_BACKWARD_PASSES} "
-                "times; ask `derivatives` for the higher order instead"
+                f"a spectrum or a function given by its tower can be backpropagated through "
+                f"{BACKWARD_PASSES} times; ask `derivatives` for the higher order instead"
             )
         return orders[n]
 
     return Formula("tower", expand, (0,) * size)
+
+
+def right_through(node: graph.Node, order: int) -> graph.Node:
+    """The same values, but an error for whoever differentiates them past this order."""
+    zeros = [graph.constant(0, node.dtype)] * (order + 1)
+    return functions.add(node, functions.call(tabulated(order + 1), 0, node, *zeros))
 
 
 def compose(z: Any, tower: Tower) -> Any:
@@ -56,7 +62,7 @@ def compose(z: Any, tower: Tower) -> Any:
     """
     if not isinstance(z, Jet):
         return tower(z, 0)[0]
-    n = z.call.order + _BACKWARD_PASSES
+    n = z.call.order + BACKWARD_PASSES
     orders = [order.to(z.dtype) for order in tower(z.value, n)]
     if len(orders) != n + 1 or any(order.shape != z.shape for order in orders):
         raise ValueError(

@@ -12,6 +12,7 @@ from sigmatower.torch.jet.tensor import Jet
 from sigmatower.torch.jet.views import View
 
 rule = Section(__name__)
+aten = torch.ops.aten
 
 
 def twin_of(x: Any) -> Any:
@@ -63,17 +64,19 @@ for _operation in spellings(
     *("permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "t", "reshape_as"),
     *("T", "mT", "H", "mH", "adjoint", "expand", "expand_as", "broadcast_to", "diagonal"),
     *("select", "narrow", "unbind", "split", "split_with_sizes", "chunk", "tensor_split"),
-    *("hsplit", "vsplit", "dsplit", Tensor.unfold),
+    *("hsplit", "vsplit", "dsplit", Tensor.unfold, "as_strided", aten.slice, aten.alias),
 ):
     rule(_operation, aliasing=True)(_viewing(_operation))
 for _operation in spellings("atleast_1d", "atleast_2d", "atleast_3d"):
     rule(_operation, aliasing=True)(_of_each(_operation))
 for _name in ("squeeze", "unsqueeze", "t", "transpose", "swapaxes", "swapdims"):
     rule(f"{_name}_", aliasing=True)(_in_place(_name))
+rule(aten._unsafe_view, aliasing=True)(lambda input, size: input.view(size))
 
 
 @rule("broadcast_tensors")
 def broadcast_tensors(*tensors: Any) -> tuple[Any, ...]:
+    tensors = tensors if isinstance(tensors[0], Tensor) else tensors[0]
     shape = torch.broadcast_shapes(*(x.shape for x in tensors))
     return tuple(x.expand(shape) for x in tensors)
 

@@ -52,7 +52,12 @@ def test_one_operator_does_not_spoil_another():
 
 
 @each(
-    lambda x: lambda z: x * z**2, lambda x: lambda z: x.sin()[:, :1] + z, lambda x: lambda z: x**2
+    lambda x: lambda z: x * z**2,
+    lambda x: lambda z: x.sin()[:, :1] + z,
+    lambda x: lambda z: x**2,
+    lambda x: lambda z: torch.cat([z, x], 1),
+    lambda x: lambda z: z.clone().copy_(x),
+    lambda x: lambda z: torch.zeros_like(z) + x,
 )
 @pytest.mark.parametrize("leaf", [True, False])
 def test_a_closure_over_the_outer_x(function, leaf):
@@ -60,6 +65,8 @@ def test_a_closure_over_the_outer_x(function, leaf):
     x = x if leaf else 2 * x
     with pytest.raises(RuntimeError, match="outer x"):
         laplacian(function(x), x)
+    with pytest.raises(RuntimeError, match="outer x"):
+        laplacian(function(x), x.view(-1, 2))
 
 
 def test_a_result_that_ignores_the_argument():
@@ -111,6 +118,29 @@ def test_weights_that_change_between_two_uses(function, mode, width):
     assert_close(got, -x[:, :1].sin() * (old - new)[:, 0])
 
 
+def test_a_tensor_that_is_made_from_a_weight_and_then_changed():
+    weight = points(2, 2).requires_grad_()
+
+    def net(x):
+        first = x @ (made := 2 * weight)
+        return first.sin() * (x @ made.mul_(3))
+
+    check(
+        net,
+        reference=lambda x: (2 * x @ weight).sin() * (6 * x @ weight),
+        weights=[weight],
+        order=2,
+    )
+
+
+@pytest.mark.parametrize("inputs", [1, 9])
+def test_zero_times_infinity_is_not_taken_for_zero(inputs):
+    x = torch.zeros(2, inputs)
+    assert gradient(lambda x: (x.sqrt() * x.sqrt().sin()).sum(1), x).isnan().all()
+    got = gradient(lambda x: torch.cat([x, x + 1], 1).sqrt()[:, inputs:].sum(1), x)
+    assert got.eq(0.5).all()
+
+
 def test_half_precision_does_not_overflow_inside():
     x = at((300, -200, 450), dtype=torch.float16)
     (got,) = derivatives(lambda x: F.layer_norm(x, (3,)), x, [1])
@@ -129,6 +159,7 @@ def test_the_divergence_of_a_transposed_result():
     lambda p: (1 + p[:, 0].sqrt()) * p[:, 1].sin(),
     lambda p: (1 + p.sqrt()[:, 0]) * p.sin()[:, 1],
     lambda p: p.sqrt().sum(1) - p[:, 1].sqrt() + p[:, 1].sin(),
+    lambda p: p.relu()[:, 0] + p[:, 1].sin(),
     lambda p: p[:, 0].relu() + p[:, 1].sin() * (1 - p[:, 0].log().exp()),
 )
 def test_a_tower_in_another_variable_does_not_matter(function):
@@ -161,6 +192,7 @@ def after_a_look(r):
     lambda r: r[:, None].expand(-1, 2).pow(2.0).mean(1),
     lambda r: torch.stack([r, 3 * r], 1).square().sum(1) / 10,
     lambda r: r * r * r * r + r**6 + r**2,
+    lambda r: r.float().double() ** torch.tensor(2.0),
     after_a_look,
 )
 @pytest.mark.parametrize("norm", [lambda x: x.norm(dim=1), lambda x: torch.hypot(*x.T)])

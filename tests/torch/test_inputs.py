@@ -282,3 +282,26 @@ def test_many_operators_at_once():
     assert_close(found[0][0].mul_(0.5), net(x))
     assert_close(found[0][1], 2 * fixed(2))
     assert not found[1][1].any()
+
+
+@pytest.mark.parametrize("leading", [(2, 2), (2, 3)])
+def test_a_gradient_follows_its_points(leading):
+    net, x = network(), fixed(*leading, 2)
+    assert_close(gradient(lambda x: net(x.transpose(0, 1)), x), gradient(net, x))
+
+
+def test_a_gradient_without_a_graph_is_a_constant():
+    net = network()
+
+    def field(x):
+        u = net(x)
+        return torch.autograd.grad(u, x, torch.ones_like(u), retain_graph=True)[0] * x * u
+
+    check(field, weights=[*net.parameters()], order=2)
+
+
+def test_bad_nested_calls():
+    with pytest.raises(ValueError, match="up to order 16"):
+        laplacian(lambda x: laplacian(network(), x, 5), points(), 4)
+    with pytest.raises(ValueError, match="a coefficient is one number"):
+        gradient(lambda x: derivatives(network(), x, [x[:, 0] * dt])[0], points())

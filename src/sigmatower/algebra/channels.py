@@ -16,7 +16,13 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from sigmatower.algebra.operators import HIGHEST_OPERATOR_ORDER, Monomial, Polynomial, Terms
+from sigmatower.algebra.operators import (
+    HIGHEST_OPERATOR_ORDER,
+    Monomial,
+    Polynomial,
+    Terms,
+    check_order,
+)
 from sigmatower.program.recipes import Keyed, recipe
 from sigmatower.program.values import walk
 
@@ -100,6 +106,7 @@ def channels(polynomials: Iterable[Terms]) -> Channels:
 
 @functools.lru_cache(64)
 def _channels(requested: tuple[Terms, ...]) -> Channels:
+    check_order(max((len(m) for terms in requested for m, _ in terms), default=0))
     rows = _apart([_whole(terms) for terms in dict.fromkeys(requested)])
     pivots = sorted(rows, key=lambda m: (len(m), m))
     basis = {p: {m: c / rows[p][p] for m, c in rows[p].items()} for p in pivots}

@@ -47,7 +47,7 @@ class Operator:
 
     def __mul__(self, other: Any) -> Operator:
         other = as_operator(other)
-        _check_order(self.order + other.order)
+        check_order(self.order + other.order)
         sizes = (sum(len(polynomial) for _, polynomial in o.terms) for o in (self, other))
         if math.prod(sizes) > _MOST_TERMS:
             raise ValueError(f"this product of operators has more than {_MOST_TERMS} terms")
@@ -85,7 +85,7 @@ class Operator:
     def __pow__(self, exponent: int) -> Operator:
         if not isinstance(exponent, Real) or exponent < 0 or exponent % 1:
             raise ValueError(f"an operator's power must be a whole number ≥ 0, got {exponent!r}")
-        _check_order(max(self.order, 1) * exponent)
+        check_order(max(self.order, 1) * exponent)
         result = Operator(self.dimension, (((), {(): 1.0}),))
         for _ in range(int(exponent)):
             result = result * self
@@ -167,6 +167,6 @@ def _dimension(a: Operator, b: Operator) -> int | None:
     return a.dimension or b.dimension
 
 
-def _check_order(order: float) -> None:
+def check_order(order: float) -> None:
     if order > HIGHEST_OPERATOR_ORDER:
         raise ValueError(f"operators go up to order {HIGHEST_OPERATOR_ORDER}, got order {order}")

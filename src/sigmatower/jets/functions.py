@@ -236,6 +236,8 @@ def _as_root(z: Node, depth: int = _DEEPEST_ROOT) -> _Root | None:
     if root := roots[0]:
         if expression is FIRST / SECOND:
             return root._replace(factor=_times(root.factor, raised(others[0], -1)))
+        if expression is FIRST and not z.data[1]:  # a cast
+            return root._replace(base=graph.cast(root.base, z.dtype))
         if expression is -FIRST:
             return root._replace(factor=_times(root.factor, graph.constant(-1, z.dtype)))
         if expression is _power(3):  # of an absolute value

@@ -143,7 +143,14 @@ def _kinks(node: Node) -> tuple[Kink, ...]:
         return kinks.merged([*kinks.through(expression, [(a, a.kinks) for a in node.args]), *own])
     inherited = [kink for arg in node.active for kink in arg.kinks]
     if node.op == "gather" and len(node.args) == 1:
-        return tuple(k._replace(at=k.at and (k.at, node.data)) for k in inherited)
+        # An element can cross a kink only in its own variables. A jump may have none.
+        return kinks.merged(
+            k._replace(
+                at=k.at and (k.at, node.data),
+                variables=k.variables & (node.variables if k.order > 0 else -1),
+            )
+            for k in inherited
+        )
     # `nesting` gives a derivative the kinks that it has left.
     return () if node.op == "derivative" else kinks.merged(map(kinks.mixed, inherited))
 

@@ -17,7 +17,6 @@ from sigmatower.torch.jet.call import is_autocasting, working
 from sigmatower.torch.jet.points import Placed, Points, mixing
 from sigmatower.torch.jet.selections import Content
 from sigmatower.torch.jet.tensor import Jet
-from sigmatower.torch.jet.views import View
 
 # torch.broadcast_shapes imports SymPy, which takes a second.
 _broadcast = torch._C._infer_size
@@ -105,14 +104,8 @@ def elementwise(name: str, build: Callable[..., Node], *args: Any) -> Jet:
 
 def _laid_out(placed: Placed, dtype: torch.dtype, like: Jet) -> Jet:
     """As in torch, a new array has its axes in the same order in memory as its source."""
-    window = _as_dense(like.window) if like.window and like.shape == placed.shape else None
+    window = views.packed(like.window) if like.window and like.shape == placed.shape else None
     return Jet.of(like.call, placed, dtype, window)
-
-
-@functools.lru_cache(256)
-def _as_dense(window: View) -> View | None:
-    result = torch.empty_like(views.twin(window, torch.float32))
-    return None if result.is_contiguous() else View.of(result)
 
 
 def pointwise(name: str, function: Callable[..., Scalar], *args: Any) -> Jet:

@@ -62,7 +62,7 @@ class Call(Recording[Tensor]):
         self.wrapper = running_ddp_module()
         #: If it is a list, it receives each chain that runs, with why it is not fused.
         self.log: list[tuple[Chain, str]] | None = None
-        self._watched = [x for x in xs if x.requires_grad]
+        self._watched: list[Tensor] = []
         self._cleared: set[Any] = set()
         self._snapshots: list[tuple[Snapshot, Points | None, int]] = []
         #: By the identity of a tensor's base, which the tensor keeps from being reused.
@@ -89,8 +89,6 @@ class Call(Recording[Tensor]):
         """A number, or a plain tensor that broadcasts against a jet with these points."""
         if not isinstance(x, Tensor):
             return self.number(as_operand(float(x)), float(x))
-        if x.requires_grad:
-            self.check_closure(x)
         if points is None or all(x.ndim < -a or x.shape[a] == 1 for a, _, _ in points.axes):
             return self._copy(x, dtype, None)
         shape = [1] * max(0, -min(own.axis for own in points.axes) - x.ndim) + list(x.shape)
@@ -106,6 +104,8 @@ class Call(Recording[Tensor]):
     def _copy(self, x: Tensor, dtype: torch.dtype, points: Points | None) -> Node:
         """A tensor that is used again unchanged is the same node, so a network that is called
         twice on the same points runs once."""
+        if self._watched and x.requires_grad:
+            self.check_closure(x)
         if type(x) not in _PLAIN and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__:
             x = x.as_subclass(Tensor)
         key = id(x if x._base is None else x._base), dtype, points
@@ -138,6 +138,11 @@ class Call(Recording[Tensor]):
             tensor.detach().copy_(values)
         self.replaced.clear()
         return bool(kept)
+
+    def watch(self, xs: Sequence[Tensor]) -> None:
+        """From now on, the network may use these tensors only through its arguments."""
+        bases = (x._base for x in xs if x._base is not None and x._base.numel() == x.numel())
+        self._watched = [x for x in (*xs, *bases) if x.requires_grad]
 
     def check_closure(self, tensor: Tensor) -> None:
         """A tensor that autograd knows to depend on the caller's x would pass for a constant."""

@@ -44,7 +44,8 @@ def leaves_torch(name: str) -> Exception:
 def two_calls(name: str) -> Exception:
     return RuntimeError(
         f"{name} got values from two different calls to derivatives; do not keep values that "
-        "depend on x between calls, or detach() them"
+        "depend on x between calls, or detach() them. A nested call that uses the outer argument "
+        "needs points that are made from it, such as 0 * x + z"
     )
 
 

@@ -79,6 +79,8 @@ def mixing(name: str) -> ValueError:
         "apply it along the features, put chosen points back in their places (out[mask] = ..., "
         "torch.cat, torch.where), or take what all points share from x.detach() or from outside. "
         "If one point spans several axes of x, as particles do, pass point_axes=1"
+        + ". For autograd.grad, pass grad_outputs=torch.ones_like(u) in place of u.sum()"
+        * (name == "sum")
     )
 
 

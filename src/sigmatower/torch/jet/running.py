@@ -15,6 +15,7 @@ from sigmatower.algebra.operators import Terms
 from sigmatower.jets import graph, nesting, requests
 from sigmatower.jets.planning import Plan
 from sigmatower.torch.jet import guards
+from sigmatower.torch.jet.building import content_of
 from sigmatower.torch.jet.call import Call, without_autocast
 from sigmatower.torch.jet.points import Placed, leading, mixing
 from sigmatower.torch.jet.tensor import Jet
@@ -53,15 +54,26 @@ class Inputs:
             )
         #: The number of this call's first variable. A nested call's follow those of the outer one.
         self.first = 0
+        self.starts: Sequence[Placed] = ()
         #: It sees the call and its plan before that runs, and may raise to refuse it.
         self.accept: Callable[[Call, Plan], object] | None = None
 
     def shaped(self, slopes: Tensor) -> Any:
         """One number for each variable at each point, as x has them."""
-        if not self.several:
-            return slopes.reshape(self.xs[0].shape)
-        pieces = zip(slopes.split(self.widths, -1), self.xs, strict=True)
-        return tuple(piece.reshape(x.shape) for piece, x in pieces)
+        found = []
+        for piece, x, start in zip(
+            slopes.split(self.widths, -1) if self.several else [slopes],
+            self.xs,
+            self.starts,
+            strict=True,
+        ):
+            if type(piece) is not Jet:
+                found.append(piece.reshape(x.shape))
+            elif piece.points.rows != start.points.rows:
+                raise mixing("the network")
+            else:  # the output may have its axes of points in any order
+                found.append(piece.like(graph.reshape(piece.node, start.node.shape), start.points))
+        return tuple(found) if self.several else found[0]
 
 
 def each(function: Callable[[Any], Any], output: Any) -> Any:
@@ -109,6 +121,7 @@ def run(
     call.order = order
     with _recording(call):
         starts = [call.placed(x, leading(counts, x.ndim)) for x in xs]
+        call.watch(xs)
         found = results(_output(net, call, inputs, starts))
         jets: list[Jet] = []
         each(lambda y: jets.append(y) if type(y) is Jet else None, found)
@@ -127,7 +140,7 @@ def run(
 
 def _output(net: Network, call: Call, inputs: Inputs, starts: Sequence[Placed]) -> Any:
     """The network's output, with a new variable for each element of a point."""
-    inputs.first, arguments = call.variables, []
+    inputs.first, inputs.starts, arguments = call.variables, starts, []
     for (node, points), x, width in zip(starts, inputs.xs, inputs.widths, strict=True):
         placed = Placed(graph.variable(node, call.variables, width), points)
         arguments.append(Jet.of(call, placed, x.dtype))
@@ -150,10 +163,10 @@ def _output(net: Network, call: Call, inputs: Inputs, starts: Sequence[Placed]) 
     leaves: list[Tensor] = []
     each(leaves.append, output)
     for leaf in leaves:
-        if type(leaf) is not Jet:
-            call.check_closure(leaf)
-        elif leaf.call is not call:
+        if type(leaf) is Jet and leaf.call is not call:
             raise RuntimeError("the network returned a value from another call to derivatives")
+        if isinstance(content := content_of(leaf), Tensor):
+            call.check_closure(content)
     if call.restore():
         raise guards.plain_target("an in-place update")
     if leaves and not any(type(leaf) is Jet for leaf in leaves):
@@ -178,7 +191,11 @@ def _nested(
         if starts[-1].points != points or points.touches(range(len(inputs.counts) - x.ndim, 0)):
             raise mixing("a nested call to derivatives")
     pairs = zip(starts, inputs.widths, strict=True)
-    before, call.strict, call.order = (call.strict, call.order), inputs.strict, call.order + order
+    before, call.strict, call.order = (
+        (call.strict, call.order),
+        call.strict and inputs.strict,
+        call.order + order,
+    )
     try:
         first = call.variables
         found = results(_output(net, call, inputs, starts))

@@ -22,7 +22,9 @@ class Snapshot:
 
     def __init__(self, x: Tensor, dtype: torch.dtype, device: torch.device) -> None:
         self._view, self._bytes = _view(x), None
-        usable = x.requires_grad and x.dtype is dtype and device == _CPU and is_plain((x,))
+        # Only a leaf keeps its gradient's route when it is changed in place.
+        weight = x.requires_grad and (x if x._base is None else x._base).is_leaf
+        usable = weight and x.dtype is dtype and device == _CPU and is_plain((x,))
         if usable and 0 < x.nbytes <= _MOST_BYTES and x.is_contiguous() and not x.is_neg():
             self._bytes = _bytes(x)
         self.tensor = x.to(device, dtype, copy=True) if self._bytes is None else x

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sigmatower.algebra.operators import Operator
 from sigmatower.backends import Lifted
 from sigmatower.jets import graph
 from sigmatower.program.formula import Formula
@@ -333,9 +334,13 @@ def _replace(name: str, tensor: Tensor, result: Jet) -> Jet:
 
 def _method(name: str, reflected: bool = False) -> Callable[..., Any]:
     operation = getattr(Tensor, name)
-    if reflected:
-        return lambda self, other: dispatch(operation, (other, self), {})
-    return lambda *args: dispatch(operation, args, {})
+
+    def apply(*args: Any) -> Any:
+        if type(args[1]) is Operator:
+            return NotImplemented
+        return dispatch(operation, args[::-1] if reflected else args, {})
+
+    return apply
 
 
 # torch's own would turn a rule's TypeError into "unsupported operand", and take longer.

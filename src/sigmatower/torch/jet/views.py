@@ -48,6 +48,19 @@ def twin(view: View, dtype: torch.dtype) -> Tensor:
         return torch.empty(size, dtype=dtype, device="meta").as_strided(*view)
 
 
+@functools.lru_cache(256)
+def packed(view: View) -> View | None:
+    """The strides of a new array like this one, or None if they are the contiguous ones."""
+    moving = [i for i, n in enumerate(view.shape) if n > 1 and view.strides[i]]
+    order = list(range(len(view.shape)))
+    for place, axis in zip(moving, sorted(moving, key=lambda i: -view.strides[i]), strict=True):
+        order[place] = axis
+    if order == sorted(order):
+        return None
+    strides = dense_strides([view.shape[axis] for axis in order])
+    return View(view.shape, tuple(strides[order.index(axis)] for axis in range(len(order))))
+
+
 def in_memory_order(call: Call, content: Content, view: View, dtype: torch.dtype) -> Content:
     """The content of an array that fills its storage, with these strides."""
     order = sorted(range(len(view.shape)), key=lambda axis: -view.strides[axis])

@@ -8,7 +8,7 @@ import torch
 
 from sigmatower.jets import functions
 from sigmatower.program.values import Value
-from sigmatower.torch.jet.building import elementwise, first_jet, pointwise
+from sigmatower.torch.jet.building import elementwise, first_jet, is_static, pointwise
 from sigmatower.torch.jet.registry import Section
 from sigmatower.torch.jet.tensor import Jet
 from sigmatower.torch.rules.piecewise import rounded_quotient
@@ -40,6 +40,13 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Jet:
 
 @rule("pow")
 def pow_(input: Any, exponent: Any) -> Jet:
+    if (
+        type(exponent) is torch.Tensor
+        and not (exponent.ndim or exponent.requires_grad)
+        and type(input) is Jet
+        and input.ndim
+    ):
+        exponent = exponent.item() if is_static(exponent) else exponent
     if isinstance(exponent, Real) and functions.is_baked(input.node, p := float(exponent)):
         return elementwise("pow", lambda z: functions.raised(z, p), input)
     return elementwise("pow", functions.power, input, exponent)

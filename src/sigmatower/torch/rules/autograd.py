@@ -8,8 +8,9 @@ from torch import Tensor
 
 from sigmatower.backends.torch.op import is_plain
 from sigmatower.jets import functions, graph, nesting
-from sigmatower.torch.jet.building import elementwise, first_jet
-from sigmatower.torch.jet.points import mixing
+from sigmatower.jets.expressions import still
+from sigmatower.torch.jet.building import elementwise, first_jet, pointwise
+from sigmatower.torch.jet.points import Placed, mixing
 from sigmatower.torch.jet.registry import Section
 from sigmatower.torch.jet.tensor import Jet
 
@@ -41,7 +42,13 @@ def grad(
             _pulled(y, seed, x) for y, seed in zip(outputs, seeds, strict=True) if type(y) is Jet
         ]
         found.append(functools.reduce(torch.add, terms) if terms else torch.zeros_like(x))
-    return tuple(found)
+    constant = not options.get("create_graph")
+    return tuple(
+        pointwise("grad", still, y)
+        if constant and type(y) is Jet and isinstance(y.content, Placed)
+        else y
+        for y in found
+    )
 
 
 def _pulled(y: Jet, seed: Any, x: Jet) -> Tensor:

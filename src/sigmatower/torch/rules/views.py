@@ -84,8 +84,10 @@ def broadcast_tensors(*tensors: Any) -> tuple[Any, ...]:
 @rule("clone", aliasing=True)
 def clone(input: Jet, *, memory_format: Any = None) -> Jet:
     window = None
-    if input.window or memory_format:
-        like = torch.empty_like(input.twin, memory_format=memory_format or torch.preserve_format)
+    if memory_format in (None, torch.preserve_format):
+        window = input.window and views.packed(input.window)
+    elif memory_format is not torch.contiguous_format:
+        like = torch.empty_like(input.twin, memory_format=memory_format)
         window = None if like.is_contiguous() else View.of(like)
     return Jet.of(input.call, input.content, input.dtype, window)
 

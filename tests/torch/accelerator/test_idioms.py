@@ -222,7 +222,8 @@ def tensor_subclass():
 
 @pytest.mark.parametrize(("program", "channels"), IDIOMS)
 def test_idiom(program, channels):
-    report = twice(program)
+    twice(program)
+    report = twice(program, seed=1)  # from the first one's trace, where there is one
     assert not outcomes(report, on_jets=False)
     (outcome,) = outcomes(report, on_jets=True)
     assert outcome.startswith(f"{channels} channels")

@@ -109,6 +109,33 @@ def test_a_late_read_gives_the_value_from_before(name, middle):
     twice(program)
 
 
+@pytest.mark.parametrize(
+    "changing",
+    [
+        lambda u, x, step: u * (1.5 + step),
+        lambda u, x, step: u * torch.rand(12, 1, dtype=u.dtype) + torch.sin(x.detach()[:, :1]),
+        lambda u, x, step: u / torch.tensor(2.0 + step, dtype=u.dtype),
+        lambda u, x, step: (2 + u) ** torch.tensor(float(step), dtype=u.dtype),
+        lambda u, x, step: torch.where(torch.rand(12, 1) > 0.5, u, u**2),
+        lambda u, x, step: torch.cat([u, u**2], 1)[:, torch.tensor([step % 2])],
+        lambda u, x, step: torch.cat([u, u**2], 1) @ torch.rand(3, 2, dtype=u.dtype).T,
+        lambda u, x, step: d(u, x, grad_outputs=torch.full_like(u, 1.0 + step)),
+        lambda u, x, step: u.clamp(max=0.3 * step) * u,
+    ],
+)
+def test_constants_that_change_from_step_to_step(changing):
+    def program():
+        net, found = mlp(), []
+        for step in range(3):
+            x = points()
+            loss = d(changing(net(x), x, step), x).square().mean()
+            found.append([loss, [g.clone() for g in trained(loss, net, x)[1]]])
+            net[0].weight.data *= 2
+        return found
+
+    assert not outcomes(twice(program), on_jets=False)
+
+
 PROGRAMS = []
 program = PROGRAMS.append
 

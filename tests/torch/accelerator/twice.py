@@ -29,11 +29,11 @@ def trained(loss, *holders):
     return loss, [torch.zeros_like(t) if t.grad is None else t.grad for t in tensors]
 
 
-def twice(program, always=True, tolerance=1e-10):
+def twice(program, always=True, tolerance=1e-10, seed=0):
     """The report of the accelerated run."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     expected = tree_leaves([program(), torch.rand(2)])
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     with accelerate(always=always) as report:
         found = tree_leaves([program(), torch.rand(2)])
     assert len(found) == len(expected)

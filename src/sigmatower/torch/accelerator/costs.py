@@ -14,7 +14,7 @@ from sigmatower.torch.accelerator.tape import Call, Gradient, Node
 # For each number that a call gives: autograd sends it through memory, and jets keep it in cache.
 _NUMBER, _FUSED_NUMBER = 55, 12
 # For each call, whatever its size: autograd's for each pass, and ours for the tape and the jets.
-_CALL, _RECORDED_CALL, _START = 4e5, 2.5e6, 2e7
+_CALL, _RECORDED_CALL, _START = 4e5, 1.6e6, 1.5e7
 
 
 def pays(calls: Mapping[Node, Call | Gradient], channels: int) -> bool:

@@ -6,8 +6,9 @@ there is no list of functions to keep, and what torch would refuse is refused on
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from types import EllipsisType, NoneType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,7 +28,8 @@ _CONSTANTS |= {torch.device, torch.memory_format, torch.layout}
 _MOST_RESULTS = 128
 
 
-class Effect(NamedTuple):
+@dataclass(frozen=True, eq=False, slots=True)
+class Effect:
     """Of a function whose results depend on its arguments alone."""
 
     layouts: tuple[Layout, ...]
@@ -65,7 +67,7 @@ def effect_of(
     return effect
 
 
-def _kinds(values: Any) -> tuple[Hashable, ...]:
+def _kinds(values: Any, is_nested: bool = False) -> tuple[Hashable, ...]:
     found: list[Any] = []
     for a in values:
         kind = type(a)
@@ -74,9 +76,9 @@ def _kinds(values: Any) -> tuple[Hashable, ...]:
         elif kind in _CONSTANTS or isinstance(a, np.integer | Formula):
             found.append((kind, a))
         elif isinstance(a, float | np.floating):  # a coefficient may change at each step
-            found.append((kind, a == 0, 0 < a < 1, a == 1))
+            found.append((kind, a) if is_nested else (kind, a == 0, 0 < a < 1, a == 1))
         elif kind is tuple or kind is list:
-            found.append((kind, _kinds(a)))
+            found.append((kind, _kinds(a, is_nested=True)))
         elif kind is slice and not any(isinstance(b, Tensor) for b in (a.start, a.stop, a.step)):
             found.append((kind, _kinds((a.start, a.stop, a.step))))
         else:  # such as an array or a generator, which could change

@@ -3,7 +3,8 @@
 import functools
 import re
 import textwrap
-from collections.abc import Callable, Iterable
+from collections import OrderedDict
+from collections.abc import Callable, Container, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -14,11 +15,27 @@ from sigmatower.algebra.operators import describe
 from sigmatower.jets.planning import Plan
 from sigmatower.torch.accelerator.costs import pays
 from sigmatower.torch.accelerator.tape import Call, Gradient, Node, by_age
+from sigmatower.torch.accelerator.traces import Trace, trace_of
 from sigmatower.torch.accelerator.verdicts import verdicts
 from sigmatower.torch.jet.running import Inputs, run
 from sigmatower.torch.jet.tensor import Jet, constant
 
 _PIECEWISE_LINEAR = {"relu", "relu_", "relu6", "leaky_relu", "leaky_relu_", "prelu", "hardtanh"}
+_BLIND = {
+    "linear",
+    "matmul",
+    "rmatmul",
+    "mm",
+    "bmm",
+    "addmm",
+    "einsum",
+    "layer_norm",
+    "cat",
+    "stack",
+}
+_BLIND |= {"add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv", "hstack", "concat"}
+_TRACES: OrderedDict[Hashable, tuple[Trace, str]] = OrderedDict()
+_MOST_TRACES = 32
 
 
 class Refusal(Exception):
@@ -51,6 +68,7 @@ class Pass:
     def __init__(self, gradients: list[Node], needed: list[Node]) -> None:
         self.needed = needed
         self.gradients: list[Any] = [node.call for node in gradients]
+        self._is_always = any(call.always for call in self.gradients)
         #: The calls that must run on jets.
         self.required: dict[Node, Call | Gradient] = {}
         for node, call in zip(gradients, self.gradients, strict=True):
@@ -91,37 +109,83 @@ class Pass:
         return {p for p, node in parents if p.value is None and not self._is_jet(p, node)}
 
     def run(self, targets: set[Node]) -> dict[Node, Tensor]:
-        outputs: list[Node] = []
-        carried: list[Channels] = []
         has_graph = any(node.layout.requires_grad for node in targets)
         has_graph |= any(call.create_graph for call in self.gradients)
-
-        def network(*points: Jet) -> list[Jet]:
-            jets = self._replay(dict(zip(self.variables, points, strict=True)))
-            wanted = self._outputs(jets, targets)
-            outputs.extend(node for node in wanted if has_graph or not node.layout.requires_grad)
-            return [jets[node] for node in outputs]
-
-        def accept(_: Any, plan: Plan) -> None:
-            carried.append(plan.channels)
-            size = len(plan.channels.basis)
-            if not any(g.always for g in self.gradients) and not pays(self.required, size):
-                raise Refusal(f"it is faster than {size} channels would be")
-
-        # Views, so that constants which were made from the points do not count as captured points.
-        values: list[Any] = [x.value for x in self.variables]
+        outputs = self._outputs(self.calls, targets, has_graph)
+        key, tensors = self._structure(outputs)
+        key = key, has_graph, self.axes, self._is_always, torch.get_num_threads()
         try:
-            inputs = Inputs([x[...] for x in values], len(self.axes), almost_everywhere=True)
-            inputs.accept = accept
             with torch.set_grad_enabled(has_graph):
-                values = run(network, inputs, (), lambda jets: jets)
+                if known := _TRACES.get(key):
+                    _TRACES.move_to_end(key)
+                    results = dict(zip(outputs, known[0].run(tensors), strict=True))
+                    outcome = known[1]
+                else:
+                    results, outcome, trace = self._trace(targets, tensors, has_graph)
+                    if trace and list(results) == outputs:
+                        _TRACES[key] = trace, outcome
+                        if len(_TRACES) > _MOST_TRACES:
+                            _TRACES.popitem(last=False)
         except Refusal:
             raise
         except Exception as error:
             # What follows the semicolon is advice to a caller of `derivatives`.
             raise Refusal(re.split("[;\n]", str(error))[0] or type(error).__name__) from None
-        self.note(True, _described(carried[0]) + self._remark())
-        return dict(zip(outputs, values, strict=True))
+        self.note(True, outcome)
+        return results
+
+    def _structure(self, outputs: list[Node]) -> tuple[Hashable, list[Any]]:
+        """All that the jets' rules are shown but for numbers, and the points and constants."""
+        places = {x: i for i, x in enumerate(self.variables)}
+        tensors: list[Any] = [x.value for x in self.variables]
+        steps: list[Any] = [len(tensors)]
+        for node in sorted(self.calls, key=by_age):
+            call = self.calls[node]
+            steps.append(call.key)
+            for parent in call.parents:
+                if parent in self.calls and not self._is_jet(parent, node):
+                    steps.append(object())  # a jet and a constant at once, which is not worth a key
+                elif parent not in places:
+                    places[parent] = len(places)
+                    tensors.append(parent.value)
+                steps.append(places[parent])
+            places[node] = len(places)
+        steps += ((t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors)
+        return (*steps, *(places[node] for node in outputs)), tensors
+
+    def _trace(
+        self, targets: set[Node], tensors: list[Tensor], has_graph: bool
+    ) -> tuple[dict[Node, Tensor], str, Trace | None]:
+        """The results, the outcome in words, and a trace if the pass can be run again from one."""
+        jets: dict[Node, Jet] = {}
+        outputs: list[Node] = []
+        outcome = ""
+
+        def network(*points: Jet) -> list[Jet]:
+            jets.update(self._replay(dict(zip(self.variables, points, strict=True))))
+            outputs.extend(self._outputs(jets, targets, has_graph))
+            return [jets[node] for node in outputs]
+
+        def accept(_: Any, plan: Plan) -> None:
+            nonlocal outcome
+            size = len(plan.channels.basis)
+            if not self._is_always and not pays(self.required, size):
+                raise Refusal(f"it is faster than {size} channels would be")
+            outcome = _described(plan.channels) + self._remark()
+
+        # Views, so that constants which were made from the points do not count as captured points.
+        points = [x[...] for x in tensors[: len(self.variables)]]
+        inputs = Inputs(points, len(self.axes), almost_everywhere=True)
+        inputs.accept = accept
+        results = dict(zip(outputs, run(network, inputs, (), lambda jets: jets), strict=True))
+        is_blind = all(node in jets and self._is_blind(call) for node, call in self.calls.items())
+        given = [*points, *tensors[len(points) :]]
+        return results, outcome, trace_of([jets[y] for y in outputs], given) if is_blind else None
+
+    def _is_blind(self, call: Call | Gradient) -> bool:
+        """Whether a call's rule is sure not to look at the numbers in a constant."""
+        constants = [p for p in call.parents if p not in self.calls and p not in self.variables]
+        return not constants or (isinstance(call, Call) and _name(call).strip("_") in _BLIND)
 
     def _replay(self, jets: dict[Node, Jet]) -> dict[Node, Jet]:
         own = jets[self.variables[0]].call
@@ -143,7 +207,7 @@ class Pass:
                     raise
         return jets
 
-    def _outputs(self, jets: dict[Node, Any], targets: set[Node]) -> list[Node]:
+    def _outputs(self, jets: Container[Node], targets: set[Node], has_graph: bool) -> list[Node]:
         """The nodes to return: those that the rest needs, and the network's value if it is held."""
         wanted = set(targets)
         for node in self.needed:
@@ -154,7 +218,7 @@ class Pass:
                 wanted.update(y for y, _ in call.terms if y.handle() is not None)
         outputs = set()
         for node in wanted:
-            if node in jets and node.value is None:
+            if node in jets and node.value is None and (has_graph or not node.layout.requires_grad):
                 # Tensors that the program holds must go on sharing their memory.
                 if sum(alias.handle() is not None for alias in node.aliases()) > (
                     node.handle() is not None
@@ -165,9 +229,7 @@ class Pass:
         return sorted(outputs, key=by_age)
 
     def _remark(self) -> str:
-        names = {
-            getattr(c.func, "__name__", "") for c in self.required.values() if isinstance(c, Call)
-        }
+        names = {_name(call) for call in self.required.values() if isinstance(call, Call)}
         if max(call.order for call in self.gradients) < 2 or names.isdisjoint(_PIECEWISE_LINEAR):
             return ""
         return f"; the second derivatives of {min(names & _PIECEWISE_LINEAR).rstrip('_')} vanish"
@@ -176,6 +238,10 @@ class Pass:
         verdicts.note(self.variables[0].layout.shape, None if on_jets else detail)
         for call in self.gradients:
             call.site.note(on_jets, detail)
+
+
+def _name(call: Call) -> str:
+    return getattr(call.func, "__name__", "")
 
 
 @functools.lru_cache(64)

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction
@@ -45,6 +46,7 @@ _MODELLED = {getattr(torch, f"{name}_like"): 0 for name in (*_FILLS, "rand", "ra
 _MODELLED |= {getattr(Tensor, f"new_{name}"): 0 for name in (*_FILLS, "tensor")}
 _MODELLED |= {getattr(Tensor, f"{name}_as"): 1 for name in ("type", "view", "reshape", "expand")}
 _MODELLED[Tensor.to] = 1
+_OUT_OF_PLACE = {getattr(Tensor, f"{n}_"): getattr(Tensor, n) for n in ("add", "sub", "mul", "div")}
 _NO_EDGES: frozenset[Any] = frozenset()
 _WATCHING = {Tensor.register_hook, Tensor.retain_grad}
 WATCHED = "a hook or retain_grad waits for a gradient on the way"
@@ -211,8 +213,14 @@ def _has_no_alias(tensor: Tensor) -> bool:
 def _calls(func: Any, args: Any, kwargs: Any, parents: list[Node], effect: Effect) -> list[Call]:
     """One for each result."""
     args, kwargs = substituted(args, kwargs, Tensor, parents)
-    items = range(len(effect.layouts)) if effect.container else [None]
-    return [Call(func, args, kwargs, parents, i, effect.writes, effect.products) for i in items]
+    numbers = [a for a in (*args, *kwargs.values()) if isinstance(a, float | np.floating)]
+    writes = effect.writes
+    if writes and func in _OUT_OF_PLACE and len({p.layout.dtype for p in parents}) == 1:
+        func, writes = _OUT_OF_PLACE[func], False
+    return [
+        Call(func, args, kwargs, parents, (effect, item, *numbers), item, writes, effect.products)
+        for item in (range(len(effect.layouts)) if effect.container else [None])
+    ]
 
 
 def _defer(calls: list[Call], tensors: list[Tensor], effect: Effect, kind: type[Tensor]) -> Any:

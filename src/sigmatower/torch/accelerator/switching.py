@@ -34,7 +34,8 @@ from sigmatower.torch.accelerator.verdicts import verdicts
 _FEWEST_NUMBERS = 256
 # Steps, calls and whole blocks with no pass on jets, after which the recording stops.
 _IDLE_STEPS, _IDLE_CALLS, _IDLE_BLOCKS = 3, 20_000, 12
-_SKIPPED = DESCRIBING | {Tensor.grad.__get__, torch._C._set_grad_enabled}  # type: ignore[union-attr]
+_GRAD = vars(torch._C.TensorBase)["grad"]
+_SKIPPED = DESCRIBING | {_GRAD.__get__, _GRAD.__set__, torch._C._set_grad_enabled}
 _PAUSED = "recording had stopped, since earlier steps gained nothing"
 
 

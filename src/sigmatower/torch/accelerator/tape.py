@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -90,6 +90,8 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     parents: list[Node]
+    #: Equal for calls that differ only in the numbers that their tensors hold.
+    key: Hashable
     #: Which of several results is meant.
     item: int | None = None
     #: Whether it writes to its first tensor, which is then the result.
@@ -123,6 +125,10 @@ class Gradient:
     create_graph: bool
     site: Site
     always: bool
+
+    @property
+    def key(self) -> Hashable:
+        return tuple([seed is None for _, seed in self.terms]), self.create_graph
 
     def run(self, value: Callable[[Node], Any]) -> Any:
         """By autograd."""

@@ -127,6 +127,12 @@ class Call(Recording[Tensor]):
             self.arrays[place] = tensor if points is None else by_rows(tensor, points)
         return super().run(plan)
 
+    def operands(self) -> dict[int, tuple[Tensor, Points | None]] | None:
+        """The tensors behind the arrays by their places, unless the graph depends on values."""
+        if self._known or self.functions or len(self.rows) > 1:
+            return None
+        return {node.data: (x, key[2]) for key, (_, node, x) in self._used.items()}
+
     def forget(self, x: Tensor) -> None:
         """Hold no reference to a tensor that has been used."""
         self._used = {key: kept for key, kept in self._used.items() if key[0] != id(x)}

@@ -64,6 +64,15 @@ def laplacian_added_to_zeros():
 
 
 @carries(4)
+def columns_written_into_a_table():
+    net, x, table = mlp(), points(), torch.full((12, 3), torch.nan, dtype=torch.float64)
+    g = d(net(x), x)
+    for i in range(2):
+        table[:, i] = d(g[:, i], x)[:, i]
+    return trained(table[:, :2].sum(1).square().mean(), net, x)
+
+
+@carries(4)
 def nonlinear_diffusion():
     net, x = mlp(), points()
     u = net(x)

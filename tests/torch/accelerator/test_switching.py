@@ -112,7 +112,7 @@ def test_an_update_is_not_recorded_but_its_closure_is():
 
 @pytest.mark.parametrize(
     ("shape", "order", "reason"),
-    [((50, 2), 2, "fewer than 256 numbers"), ((500, 40), 1, "channels"), ((8000, 2), 2, None)],
+    [((50, 2), 2, "fewer than 256 numbers"), ((300, 2), 1, "faster"), ((8000, 2), 2, None)],
 )
 def test_jets_run_only_where_they_pay(shape, order, reason):
     def program():

@@ -17,6 +17,7 @@ from sigmatower.torch.accelerator.costs import pays
 from sigmatower.torch.accelerator.tape import Call, Gradient, Node, by_age
 from sigmatower.torch.accelerator.traces import Trace, trace_of
 from sigmatower.torch.accelerator.verdicts import verdicts
+from sigmatower.torch.jet.points import leading
 from sigmatower.torch.jet.running import Inputs, run
 from sigmatower.torch.jet.tensor import Jet, constant
 
@@ -34,8 +35,11 @@ _BLIND = {
     "stack",
 }
 _BLIND |= {"add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv", "hstack", "concat"}
+_BLIND |= {"setitem"}
 _TRACES: OrderedDict[Hashable, tuple[Trace, str]] = OrderedDict()
 _MOST_TRACES = 32
+# What reverse mode costs, in channels.
+_REVERSE_PASSES = 3
 
 
 class Refusal(Exception):
@@ -168,10 +172,15 @@ class Pass:
 
         def accept(_: Any, plan: Plan) -> None:
             nonlocal outcome
-            size = len(plan.channels.basis)
+            size = _REVERSE_PASSES if plan.in_reverse else len(plan.channels.basis)
             if not self._is_always and not pays(self.required, size):
-                raise Refusal(f"it is faster than {size} channels would be")
-            outcome = _described(plan.channels) + self._remark()
+                raise Refusal(f"it is faster here than {size} channels would be")
+            outcome = (
+                "first derivatives by reverse mode"
+                if plan.in_reverse
+                else _described(plan.channels)
+            )
+            outcome += self._remark()
 
         # Views, so that constants which were made from the points do not count as captured points.
         points = [x[...] for x in tensors[: len(self.variables)]]
@@ -185,7 +194,8 @@ class Pass:
     def _is_blind(self, call: Call | Gradient) -> bool:
         """Whether a call's rule is sure not to look at the numbers in a constant."""
         constants = [p for p in call.parents if p not in self.calls and p not in self.variables]
-        return not constants or (isinstance(call, Call) and _name(call).strip("_") in _BLIND)
+        is_known = isinstance(call, Call) and _name(call).strip("_") in _BLIND
+        return all(is_known and p.layout.dtype.is_floating_point for p in constants)
 
     def _replay(self, jets: dict[Node, Jet]) -> dict[Node, Jet]:
         own = jets[self.variables[0]].call
@@ -195,8 +205,12 @@ class Pass:
                 return jets[parent]
             if parent.value is None:
                 raise LookupError("it follows a call that jets refused")
-            is_target = isinstance(call, Call) and call.writes and parent is call.parents[0]
-            return constant(own, parent.value) if is_target else parent.value
+            if not (isinstance(call, Call) and call.writes and parent is call.parents[0]):
+                return parent.value
+            shape, _, dtype, *_ = parent.layout  # only a jet can take a jet's values
+            if shape[: len(self.axes)] != self.axes:
+                return constant(own, parent.value)
+            return Jet.of(own, own.placed(parent.value, leading(own.counts, len(shape))), dtype)
 
         for node in sorted(self.calls, key=by_age):
             call = self.calls[node]

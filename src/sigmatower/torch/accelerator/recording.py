@@ -52,7 +52,7 @@ _WATCHING = {Tensor.register_hook, Tensor.retain_grad}
 WATCHED = "a hook or retain_grad waits for a gradient on the way"
 _DEFAULT = vars(Tensor)["__torch_function__"].__func__
 # A program that never ends a step must not fill the memory with copies of its weights.
-_LONGEST_TAPE = 5000
+_LONGEST_TAPE = 20_000
 _DEEPEST_PREPARATION = 64
 # Points may have been scaled or converted before the recording began.
 _FARTHEST_LEAF = 12

@@ -305,3 +305,16 @@ def test_bad_nested_calls():
         laplacian(lambda x: laplacian(network(), x, 5), points(), 4)
     with pytest.raises(ValueError, match="a coefficient is one number"):
         gradient(lambda x: derivatives(network(), x, [x[:, 0] * dt])[0], points())
+
+
+def test_the_gradient_of_a_sum_over_the_points():
+    net, x = network(2, 2), points().requires_grad_()
+
+    def trace(z):
+        return sum(
+            torch.autograd.grad(net(z)[:, i].sum(), z, create_graph=True)[0][:, i] for i in range(2)
+        )
+
+    same_with_gradients(gradient(trace, x), slope(trace(x), x), net)
+    with pytest.raises(ValueError, match="sum mixes"):
+        laplacian(lambda z: net(z).sum(), points())

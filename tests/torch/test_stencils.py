@@ -178,3 +178,18 @@ def test_a_stencil_compiles_and_exports():
     unit = OMBU(1, 5, "tanh", init_delta=0.01)
     assert torch.equal(torch.compile(unit, fullgraph=True, backend="aot_eager")(Z), unit(Z))
     assert torch.equal(torch.export.export(unit, (Z,)).module()(Z), unit(Z))
+
+
+@pytest.mark.parametrize("count", [4, 5])
+def test_learned_signs_under_weight_decay(count):
+    unit = OMBU(1, K=count, base="tanh", init_delta=0.01, learnable_signs=True)
+    z, optimiser = (
+        torch.tensor([[-1.0], [0.3], [5.0]]),
+        torch.optim.SGD([unit.signs], 0.01, weight_decay=0.1),
+    )
+    before = unit(z).detach()
+    for _ in range(4):
+        optimiser.zero_grad()
+        (0 * unit(z)).sum().backward()
+        optimiser.step()
+    torch.testing.assert_close(unit(z), 0.999**4 * before, rtol=1e-4, atol=1e-6)

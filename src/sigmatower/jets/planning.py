@@ -1,6 +1,7 @@
 """From a graph to a plan: choose channels, merge pointwise nodes, and cut the steps into chains."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -92,7 +93,7 @@ def _pays_in_reverse(roots: Sequence[Node], carried: Channels) -> bool:
         return False
     derivatives = (node for node in graph.in_order(roots) if node.op == "derivative")
     sloped = {node.args[0] for node in derivatives if any(m for p in node.data for m, _ in p)}
-    passes = 1 + sum(node.width for node in sloped)
+    passes = 1 + sum(node.width or math.inf for node in sloped)
     return _REVERSE_PASS * passes < carried.algebra.size and all(map(reverse.is_reversible, sloped))
 
 

@@ -4,6 +4,7 @@ The sum multiplies any rounding of them by 1/δ^order.
 """
 
 import functools
+import math
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -59,14 +60,33 @@ def _watch_optimisers() -> None:
 
 def _before_step(optimiser: Optimizer, *_: Any) -> None:
     held = {id(p) for group in optimiser.param_groups for p in group["params"]} if _UNITS else ()
-    units = [unit for unit in _UNITS if unit._spacing is not None and id(unit.biases) in held]
+    units = [
+        unit
+        for unit in _UNITS
+        if unit._spacing is not None and {id(unit.biases), id(unit.signs)} & set(held)
+    ]
     _MOVING[optimiser] = [(unit, unit.biases.detach().clone()) for unit in units]
 
 
 def _after_step(optimiser: Optimizer, *_: Any) -> None:
     for unit, before in _MOVING.pop(optimiser, ()):
+        if unit.signs.requires_grad:
+            _keep_proportions(unit.signs.detach())
         biases, spacing = unit.biases.detach(), unit._spacing
         even = evenly_spaced(torch, biases.mean(1), spacing, unit.K, torch.finfo(biases.dtype).eps)
         # A stencil does not move to where its dtype is too coarse for it.
         even = even.where(is_even(even, spacing)[:, None], before)
         biases.copy_(even.where(is_even(before, spacing)[:, None], biases))
+
+
+def _keep_proportions(signs: Tensor) -> None:
+    """Large signs that are a stencil's but for rounding, as after weight decay, become exact."""
+    count, eps = signs.shape[1], torch.finfo(signs.dtype).eps
+    pattern = [(-1) ** k * math.comb(count - 1, k) for k in range(count)]
+    fraction, exponent = signs[:, :1].frexp()
+    # With this few digits in the scale, its products with the pattern are exact.
+    step = eps * 2 ** max(map(abs, pattern)).bit_length()
+    scale = ((fraction / step).round() * step).ldexp(exponent)
+    exact = torch.cat([scale * multiple for multiple in pattern], 1)
+    near = ((signs - exact).abs() <= 2 * step * exact.abs()).all(1, True)
+    signs.copy_(exact.where(near & (exact.abs().amax(1, True) > 1 / math.sqrt(eps)), signs))

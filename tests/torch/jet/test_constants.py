@@ -97,3 +97,13 @@ def test_nothing_waits_for_the_garbage_collector():
         assert seen[0]() is None
     finally:
         gc.enable()
+
+
+def test_a_conversion_with_nothing_to_do_gives_the_constant_itself():
+    def net(x):
+        total = torch.zeros_like(x)
+        assert not total.requires_grad
+        total.double().to(x.device).add_(x.sin())
+        return total
+
+    check(net, order=2)

@@ -144,3 +144,17 @@ def test_a_long_line_of_views():
         return h.contiguous()
 
     check_on((3,), function, lambda h: 1.001**600 * h, order=1)
+
+
+def test_a_detached_tensor_follows_an_update():
+    def function(h):
+        kept = h[:, 0].detach()
+        h += h.clone().sin()
+        return h * kept.clone()[:, None]
+
+    check_on((2, 3), function, order=2)
+
+
+def test_a_write_through_detach_is_refused():
+    with pytest.raises(RuntimeError, match="through detach"):
+        derivatives(lambda x: (x.detach().mul_(2), x.sin())[1], points(), partials(2))

@@ -41,6 +41,13 @@ def leaves_torch(name: str) -> Exception:
     )
 
 
+def changed_through_detach() -> Exception:
+    return RuntimeError(
+        "a value that depends on x was changed in place through detach(), which a jet cannot "
+        "follow; write y + (new - y).detach(), or clone() the detached tensor first"
+    )
+
+
 def two_calls(name: str) -> Exception:
     return RuntimeError(
         f"{name} got values from two different calls to derivatives; do not keep values that "

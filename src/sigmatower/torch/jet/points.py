@@ -28,6 +28,10 @@ class Axis(NamedTuple):
     length: int
 
 
+#: The set of rows of a sum over all the points, which only `autograd.grad` can take.
+SUMMED = -1
+
+
 class Points(NamedTuple):
     #: Which of the call's sets of rows. Set 0 is all the points, and others are some of them.
     rows: int
@@ -79,8 +83,6 @@ def mixing(name: str) -> ValueError:
         "apply it along the features, put chosen points back in their places (out[mask] = ..., "
         "torch.cat, torch.where), or take what all points share from x.detach() or from outside. "
         "If one point spans several axes of x, as particles do, pass point_axes=1"
-        + ". For autograd.grad, pass grad_outputs=torch.ones_like(u) in place of u.sum()"
-        * (name == "sum")
     )
 
 

@@ -17,7 +17,7 @@ from sigmatower.jets.planning import Plan
 from sigmatower.torch.jet import guards
 from sigmatower.torch.jet.building import content_of
 from sigmatower.torch.jet.call import Call, without_autocast
-from sigmatower.torch.jet.points import Placed, leading, mixing
+from sigmatower.torch.jet.points import SUMMED, Placed, leading, mixing
 from sigmatower.torch.jet.tensor import Jet
 
 Network: TypeAlias = Callable[..., Any]
@@ -167,6 +167,8 @@ def _output(net: Network, call: Call, inputs: Inputs, starts: Sequence[Placed]) 
             raise RuntimeError("the network returned a value from another call to derivatives")
         if isinstance(content := content_of(leaf), Tensor):
             call.check_closure(content)
+        elif content.points.rows == SUMMED:
+            raise mixing("sum")
     if call.restore():
         raise guards.plain_target("an in-place update")
     if leaves and not any(type(leaf) is Jet for leaf in leaves):

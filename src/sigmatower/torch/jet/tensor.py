@@ -13,11 +13,12 @@ from torch import Tensor
 
 from sigmatower.algebra.operators import Operator
 from sigmatower.backends import Lifted
+from sigmatower.backends.torch.op import version
 from sigmatower.jets import graph
 from sigmatower.program.formula import Formula
 from sigmatower.torch.jet import guards, views
 from sigmatower.torch.jet.call import Call, working
-from sigmatower.torch.jet.points import Placed, Points
+from sigmatower.torch.jet.points import SUMMED, Placed, Points, mixing
 from sigmatower.torch.jet.registry import ALIASING, ANY, OUT_OF_PLACE, RULES, name_of, takes
 from sigmatower.torch.jet.selections import Content
 from sigmatower.torch.jet.views import Storage, View
@@ -43,7 +44,6 @@ class Jet(Tensor, Lifted):
     shape: torch.Size = torch.Size()
     dtype: torch.dtype = torch.float32
     ndim: int = 0
-    requires_grad: bool = True
     #: Its strides and offset, unless it is contiguous and starts its storage.
     window: View | None = None
     #: It has one once it is a view or has one, with the content that `_content` was taken from.
@@ -69,12 +69,25 @@ class Jet(Tensor, Lifted):
 
     @property
     def content(self) -> Content:
-        if (storage := self._storage) is not None and storage.content is not self._taken_from:
+        if (storage := self._storage) is None:
+            return self._content
+        if any(version(tensor) != count for tensor, count, _ in storage.detached):
+            raise guards.changed_through_detach()
+        if storage.content is not self._taken_from:
             self._taken_from = storage.content
             self._content = views.read(
                 self.call, "a view", storage.content, self.strided, self.dtype
             )
         return self._content
+
+    @property
+    def requires_grad(self) -> bool:
+        return not isinstance(content := self.content, Tensor) or content.requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if wanted != self.requires_grad:
+            self.requires_grad_(wanted)
 
     @property
     def placed(self) -> Placed:
@@ -106,6 +119,13 @@ class Jet(Tensor, Lifted):
             if isinstance(content, Tensor)
             else self.call.value(content, self.dtype)
         )
+
+    def detached(self) -> Tensor:
+        """A plain tensor, which follows later updates as if it shared this one's memory."""
+        tensor = self.value.clone()
+        if self.call.is_open:
+            self._stored().detached.append((tensor, version(tensor), self.strided))
+        return tensor
 
     def like(self, node: graph.Node, points: Points | None = None) -> Jet:
         """Another jet of the same call and dtype."""
@@ -150,6 +170,10 @@ class Jet(Tensor, Lifted):
         else:
             storage, window = self._stored(), window or self.strided
             storage.content = views.write(self.call, name, storage.content, window, new, self.dtype)
+            stale, storage.detached = storage.detached, []
+            for tensor, _, own in stale:
+                tensor.detach().copy_(self.viewed(name, own).value)
+                storage.detached.append((tensor, version(tensor), own))
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -225,6 +249,8 @@ def dispatch(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
         if target is None and name_of(operation).endswith("_"):
             name, target = name_of(operation), first
         result = _on_constants(call, operation, args, kwargs, target is None)
+        if target is None and type(result) is Jet and result.content is args[0]:
+            return first  # as from a conversion that has nothing to do
     else:
         result = _by_rule(operation, args, kwargs)
     first = result[0] if isinstance(result, _SEQUENCES) and result else result
@@ -261,7 +287,11 @@ def _call_of(operation: Any, args: Sequence[Any]) -> tuple[Call, bool]:
             if type(item) is Jet:
                 if call is not None and item.call is not call:
                     raise guards.two_calls(name_of(operation))
-                call, constants = item.call, constants or type(item.content) is not Placed
+                call, content = item.call, item.content
+                if type(content) is not Placed:
+                    constants = True
+                elif content.points.rows == SUMMED and operation is not torch.autograd.grad:
+                    raise mixing("sum")
             elif isinstance(item, Tensor):
                 if item.is_complex():
                     raise guards.complex_values(name_of(operation))

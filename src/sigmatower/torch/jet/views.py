@@ -38,6 +38,8 @@ class Storage:
 
     def __init__(self, content: Content) -> None:
         self.content = content
+        #: The tensors that `detach` has given, each with its count of changes and its view.
+        self.detached: list[tuple[Tensor, int, View]] = []
 
 
 @functools.lru_cache(1024)

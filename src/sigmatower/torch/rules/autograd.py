@@ -10,7 +10,7 @@ from sigmatower.backends.torch.op import is_plain
 from sigmatower.jets import functions, graph, nesting
 from sigmatower.jets.expressions import still
 from sigmatower.torch.jet.building import elementwise, first_jet, pointwise
-from sigmatower.torch.jet.points import Placed, mixing
+from sigmatower.torch.jet.points import SUMMED, Placed, mixing
 from sigmatower.torch.jet.registry import Section
 from sigmatower.torch.jet.tensor import Jet
 
@@ -56,8 +56,12 @@ def _pulled(y: Jet, seed: Any, x: Jet) -> Tensor:
     seed = seed.content if type(seed) is Jet and isinstance(seed.content, Tensor) else seed
     if y.shape.numel() != 1 if seed is None else seed.shape != y.shape:
         raise RuntimeError(f"grad needs grad_outputs of the output's shape, {tuple(y.shape)}")
+    if type(seed) is Jet and seed.points.rows == SUMMED:
+        raise mixing("sum")
     variables = x.node.data.array.ravel().tolist()
-    if y.points.rows != x.points.rows or len(set(variables)) < len(variables):
+    if (0 if y.points.rows == SUMMED else y.points.rows) != x.points.rows or len(
+        set(variables)
+    ) < len(variables):
         raise mixing("grad")
     polynomials = tuple((((v,), 1.0),) for v in variables)
 

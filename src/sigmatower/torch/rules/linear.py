@@ -22,7 +22,7 @@ from sigmatower.torch.jet.building import (
     moved,
     total,
 )
-from sigmatower.torch.jet.points import mixing
+from sigmatower.torch.jet.points import SUMMED, Points, mixing
 from sigmatower.torch.jet.registry import Section, name_of
 from sigmatower.torch.jet.tensor import Jet
 from sigmatower.torch.rules.moving import cat
@@ -49,7 +49,11 @@ def counted(name: str, x: Any, dim: Any, dtype: torch.dtype, *args: Any) -> Any:
 def sum_(input: Jet, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     if dtype and not dtype.is_floating_point:
         return counted("sum", input, dim, dtype, keepdim)
-    return total("sum", cast(input, dtype), dim, keepdim)
+    x = cast(input, dtype)
+    if dim is None and x.points.axes and not (x.points.rows or keepdim):  # as in grad(u.sum(), x)
+        node = graph.reshape(graph.reduced(x.node, tuple(range(x.ndim))), ())
+        return x.like(node, Points(SUMMED, ()))
+    return total("sum", x, dim, keepdim)
 
 
 @rule("mean")

@@ -29,7 +29,7 @@ for _name in (
 for _operation in (Tensor.__eq__, Tensor.__ne__):  # they take None too
     rule(_operation)(on_values(_operation))
 
-rule("detach")(lambda input: input.value.clone())
+rule("detach")(lambda input: input.detached())
 
 
 @rule("requires_grad_", aliasing=True)

@@ -65,11 +65,24 @@ def algebra(
 
 @dataclass(frozen=True, eq=False)
 class Channels:
+    """Two are equal if they differ only in their coefficients, and so can share their kernels."""
+
     algebra: Algebra
     #: Each channel's operator by its pivot, in channel order.
     basis: dict[Monomial, Polynomial]
     #: The run-time numbers of the product table.
     numbers: tuple[float, ...]
+
+    def __hash__(self) -> int:
+        return hash(self.algebra)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Channels) and self._pattern == other._pattern
+
+    @property
+    def _pattern(self) -> object:
+        # Which pivot a row has matters only to the weights, which are coefficients too.
+        return self.algebra, [polynomial.keys() for polynomial in self.basis.values()]
 
     @functools.cached_property
     def _index(self) -> dict[Monomial, int]:

@@ -5,15 +5,16 @@ zero, and a channel that is the same at every point is in a part with no rows. S
 go through the first layer once, and what does not depend on t has no channels in t.
 """
 
+import math
 from collections.abc import Collection, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from sigmatower.algebra.channels import Channels
 from sigmatower.algebra.lifting import Parts, carried, components, restacking
 from sigmatower.jets import expressions, functions, graph
-from sigmatower.jets.graph import Node
+from sigmatower.jets.graph import Node, Table
 from sigmatower.kernels.chain import Apply, Gather, Linear, Op, Slot, Step, Unstack
 from sigmatower.kernels.layout import Shape
 from sigmatower.program.programs import Program, operand
@@ -33,6 +34,18 @@ class Foreign(NamedTuple):
     function: int
 
 
+class Coefficients(NamedTuple):
+    """These channels of some variables, or without any variables the product table's numbers."""
+
+    dtype: str
+    variables: tuple[int, ...] = ()
+    channels: tuple[int, ...] = ()
+
+    def table(self, carried: Channels) -> Table:
+        slopes = [*carried.slopes(self.variables, self.channels).values()]
+        return Table.of(slopes or carried.numbers, self.dtype)
+
+
 class Lowering:
     """Slots and steps, as in a chain, but for several sets of rows and with foreign steps."""
 
@@ -40,7 +53,7 @@ class Lowering:
         self.channels = channels
         self.slots: list[Slot] = []
         self.rows: list[int | None] = []
-        #: What each slot that no step makes is: the place of an input, a `Table` or a known node.
+        #: What each slot that no step makes is: an input's place, a table or a known node.
         self.sources: dict[int, Hashable] = {}
         self.steps: list[Step] = []
         self.parts: dict[Node, list[Part]] = {}
@@ -53,15 +66,16 @@ class Lowering:
             self.rows.append(rows)
         return self._made[key]
 
-    def source(self, source: Hashable, like: Node, size: int = 0) -> int:
-        slot = self._slot((source, size), size, like.width, like.dtype, like.rows)
+    def source(self, source: Hashable, like: Node) -> int:
+        slot = self._slot((source, 0), 0, like.width, like.dtype, like.rows)
         self.sources[slot] = source
         return slot
 
-    def _table(self, array: Sequence[Any], dtype: str) -> int:
-        """A stack of constants."""
-        table = graph.constant(array, dtype)
-        return self.source(table.data, graph.take(table, 0), len(array) * (len(array) > 1))
+    def _shared_stack(self, source: Table | Coefficients) -> int:
+        size, *shape = (source if isinstance(source, Table) else source.table(self.channels)).shape
+        slot = self._slot((source, size), size * (size > 1), math.prod(shape), source.dtype, None)
+        self.sources[slot] = source
+        return slot
 
     def step(
         self, op: Op | Foreign, inputs: Sequence[int], size: int, width: int, dtype: str
@@ -139,7 +153,10 @@ class Lowering:
         slopes = {} if node.derived else self.channels.slopes(moving, wanted)
         if not slopes:
             return self.parts[at]
-        own = Part(self._table(list(slopes.values()), node.dtype), tuple(slopes))
+        own = Part(
+            self._shared_stack(Coefficients(node.dtype, tuple(moving), tuple(slopes))),
+            tuple(slopes),
+        )
         if not at.variables:
             return [*self.parts[at], own]
         # The points of a nested call move with the outer variables too.
@@ -222,7 +239,7 @@ class Lowering:
             algebra = self.channels.algebra
             made = carried(algebra, serialise(values[node]), tuple(described), sizes, tuple(wanted))
             if len(made.sizes) > len(slots):
-                slots.append(self._table(self.channels.numbers, node.dtype))
+                slots.append(self._shared_stack(Coefficients(node.dtype)))
                 shapes.append((1,) * len(shape))
             return made, slots, shapes
 
@@ -276,4 +293,4 @@ class Lowering:
         lacks = np.array([self.channels.beyond(variables) for variables in kinds])
         channels = tuple(k for k in wanted if lacks[:, k].any() and not lacks[:, k].all())
         masks = [lacks[which.ravel(), k] for k in channels]
-        return Part(self._table(masks, node.dtype), channels) if channels else None
+        return Part(self._shared_stack(Table.of(masks, node.dtype)), channels) if channels else None

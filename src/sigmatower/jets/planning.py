@@ -1,26 +1,22 @@
 """From a graph to a plan: choose channels, merge pointwise nodes, and cut the steps into chains."""
 
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from sigmatower.algebra.channels import Channels, channels
-from sigmatower.jets import functions, graph, needs, reverse
+from sigmatower.jets import graph, needs
 from sigmatower.jets.expressions import FIRST, SECOND
 from sigmatower.jets.graph import Node
-from sigmatower.jets.lowering import Foreign, Lowering, Part
+from sigmatower.jets.lowering import Coefficients, Foreign, Lowering, Part
+from sigmatower.jets.readout import Readout
 from sigmatower.kernels.chain import Chain, Step, keyed
 from sigmatower.program.values import walk
 
 # Nodes times (channels + products) in one program. Past this, compiling costs more than it saves.
 _LARGEST_PROGRAM = 2500
-# A pass of reverse mode, in channels: it recomputes the activations and saves its own values.
-_REVERSE_PASS = 1.3
 
 
 class Stage(NamedTuple):
@@ -54,20 +50,25 @@ def plan(roots: tuple[Node, ...], numbers: tuple[float, ...], known: frozenset[N
     """How to compute the values of the roots. `numbers` are those that `numbers_in` names."""
     given = dict(zip(numbers_in(roots), numbers, strict=True))
     roots = tuple(map(graph.value, roots))
-    carried = channels(needs.operators(roots, given))
-    if backwards := _pays_in_reverse(roots, carried):
-        roots, carried = tuple(map(graph.value, graph.rebuilt(roots, _in_reverse))), channels([])
-    leaves = {}
+    readout = Readout(roots, channels(needs.operators(roots, given)), known)
+    carried = readout.channels
+    sources, stages, outputs = _lowered(readout.results, carried, tuple(readout.known.items()))
+    tables = {
+        slot: source.table(carried)
+        if type(source) is Coefficients
+        else readout.tables.get(source, source)
+        for slot, source in sources.items()
+    }
+    return Plan(carried, tables, stages, outputs, readout.in_reverse)
 
-    def read(node: Node, args: tuple[Node, ...]) -> Node | None:
-        new = _combination(node.data, args[0], carried) if node.op == "derivative" else None
-        if node in known:
-            leaves[new or graph.with_args(node, args)] = node
-        return new
 
-    results = graph.rebuilt(roots, read)
-    wanted = _wanted(results, carried, leaves)
-    leaves = {new: old for new, old in leaves.items() if wanted.get(new) == {0}}
+@functools.lru_cache(256)
+def _lowered(
+    results: tuple[Node, ...], carried: Channels, known: tuple[tuple[Node, Node], ...]
+) -> tuple[dict[int, Any], list[Stage], tuple[int, ...]]:
+    """All of a plan that does not depend on the operators' coefficients."""
+    wanted = _wanted(results, carried, dict(known))
+    leaves = {new: old for new, old in known if wanted.get(new) == {0}}
     lowering = Lowering(carried)
     for group in _groups(results, wanted, leaves, carried):
         node = group[-1]
@@ -76,66 +77,14 @@ def plan(roots: tuple[Node, ...], numbers: tuple[float, ...], known: frozenset[N
         else:
             lowering.lower(group, wanted[node])
     outputs = tuple(lowering.stacked(result, (0,), result) for result in results)
-    singular = any(result.singular for result in results)
-    stages = _stages(lowering, outputs, singular)
+    stages = _stages(lowering, outputs, any(result.singular for result in results))
     used = {*outputs, *(slot for stage in stages for slot in stage.inputs)}
-    return Plan(
-        carried,
-        {i: s for i, s in lowering.sources.items() if i in used},
-        stages,
-        outputs,
-        backwards,
-    )
+    return {i: source for i, source in lowering.sources.items() if i in used}, stages, outputs
 
 
-def _pays_in_reverse(roots: Sequence[Node], carried: Channels) -> bool:
-    if carried.algebra.order != 1:
-        return False
-    derivatives = (node for node in graph.in_order(roots) if node.op == "derivative")
-    sloped = {node.args[0] for node in derivatives if any(m for p in node.data for m, _ in p)}
-    passes = 1 + sum(node.width or math.inf for node in sloped)
-    return _REVERSE_PASS * passes < carried.algebra.size and all(map(reverse.is_reversible, sloped))
-
-
-def _in_reverse(node: Node, args: tuple[Node, ...]) -> Node | None:
-    if node.op != "derivative" or not any(m for p in node.data for m, _ in p):
-        return None
-    (function,), rows = args, []
-    for element in range(function.width):
-        sources, places = [function], defaultdict(list, {(): [element]})
-        for variables, slopes in reverse.gradient(function, element) if function.variables else ():
-            start = sum(source.width for source in sources)
-            for place, v in enumerate(variables.data.array.ravel().tolist(), start):
-                places[v,].append(place)
-            sources.append(graph.cast(slopes, node.dtype))
-        terms = [[(place, c) for m, c in p for place in places[m]] for p in node.data]
-        rows.append(_sums(graph.gather(sources, np.arange(sum(s.width for s in sources))), terms))
-    return graph.reshape(graph.concatenate(tuple(rows), 0), node.shape)
-
-
-def _combination(polynomials: Sequence[Any], node: Node, carried: Channels) -> Node:
-    """These derivatives of a node, as sums of its channels."""
-    terms = [carried.weights(polynomial) for polynomial in polynomials]
-    read = tuple(sorted({k for own in terms for k, _ in own})) or (0,)
-    place = {k: i for i, k in enumerate(read)}
-    every = graph.make("channels", (node,), (*node.shape, len(read)), node.dtype, read)
-    return _sums(every, [[(place[k], weight) for k, weight in own] for own in terms])
-
-
-def _sums(node: Node, terms: Sequence[Sequence[tuple[int, float]]]) -> Node:
-    """Along the last axis, one sum of (place, weight) pairs after another."""
-    shape = len(terms), max([1, *map(len, terms)])
-    index, weights = np.full(shape, -1), np.ones(shape)
-    for row, own in enumerate(terms):
-        for column, (place, weight) in enumerate(own):
-            index[row, column], weights[row, column] = place, weight
-    found = graph.gather([node], np.where(index < 0, -1, graph.places(node)[..., index]))
-    if (weights != 1).any():
-        found = functions.multiply(found, graph.constant(weights, node.dtype))
-    return graph.reshape(graph.reduced(found, (-1,)), (*node.shape[:-1], len(terms)))
-
-
-def _wanted(roots: list[Node], carried: Channels, known: Collection[Node]) -> dict[Node, set[int]]:
+def _wanted(
+    roots: Sequence[Node], carried: Channels, known: Collection[Node]
+) -> dict[Node, set[int]]:
     """The channels of each node that the roots need. Each node comes before its arguments."""
     wanted: dict[Node, set[int]] = defaultdict(set, {root: {0} for root in roots})
     found = {}
@@ -153,7 +102,7 @@ def _wanted(roots: list[Node], carried: Channels, known: Collection[Node]) -> di
 
 
 def _groups(
-    roots: list[Node], wanted: dict[Node, set[int]], leaves: Collection[Node], carried: Channels
+    roots: Sequence[Node], wanted: dict[Node, set[int]], leaves: Collection[Node], carried: Channels
 ) -> list[list[Node]]:
     """The nodes in order, each after the pointwise nodes that are computed inside its step."""
     most = max(3, _LARGEST_PROGRAM // (carried.algebra.size + len(carried.algebra.products)))

@@ -21,10 +21,12 @@ def _moving(node: Node) -> list[Node]:
     return [arg for arg in node.active if arg.variables]
 
 
+@graph.cached
 def is_reversible(node: Node) -> bool:
     return all(item.op != "foreign" for item in walk([node], _moving))
 
 
+@graph.cached
 def gradient(node: Node, element: int) -> list[tuple[Node, Node]]:
     """Each node of variables behind this element, with the element's gradient in it."""
     seed = graph.constant(graph.places(node) == element, node.dtype)

@@ -271,3 +271,16 @@ def test_a_divisor_is_read_at_each_call():
         slope, divided = derivatives(net, points(), [dx, operator])
         assert_close(divided, slope / value)
         assert_close(torch.autograd.grad(divided.sum(), scale)[0], -slope.sum() / value**2)
+
+
+def test_changing_coefficients_reach_the_result():
+    net, x = network(3), points(columns=3)
+    a, b, c = st.partials(3)
+    slopes, curvatures = jacobian(net, x), hessian(net, x)
+    for p, q in (0.3, 0.7), (2.5, -0.1), (-4.0, 9.0), (1.0, 0.2):
+        (got,) = derivatives(net, x, [p * a + 0.5 * b - q * c**2 + b * c])
+        want = (
+            slopes @ x.new_tensor([p, 0.5, 0]) - q * curvatures[..., 2, 2] + curvatures[..., 1, 2]
+        )
+        assert_close(got, want)
+        assert_close(derivatives(net, x, [p * a + q * c])[0], slopes @ x.new_tensor([p, 0, q]))

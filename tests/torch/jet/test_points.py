@@ -228,3 +228,10 @@ def test_random_operations_are_right_or_refused():
         assert full.ne(0).any(-1).sum(-1).max() <= 1, seed
         assert_close(got, full.sum(-2), what=f"seed {seed}")
     assert accepted > 100
+
+
+@each(by_mask, by_index)
+@pytest.mark.parametrize("chosen", [True, False])
+def test_a_branch_with_one_point(function, chosen):
+    reference = branch if chosen else lambda x: x.exp() * x
+    check(lambda x: function(x, torch.tensor([chosen])), points(1), reference=reference, order=2)

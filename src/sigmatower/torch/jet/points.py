@@ -190,6 +190,8 @@ def window(
     found = spanning(points.rows, steps_of(points, dense_strides(source)), shape, strides)
     if found is None:
         return None
+    if 0 in shape:
+        return found, np.zeros(per_point(shape, found), np.int64)
     offsets = np.array(offset)
     for length, axis, inner, coordinate in _factors(shape, found) or []:
         if coordinate < 0:

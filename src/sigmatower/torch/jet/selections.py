@@ -48,7 +48,7 @@ def rearranged(
         size = math.prod(source.shape)
         inside = (moved >= start) & (moved < start + size)
         own, start = (moved - start) * inside, start + size
-        if isinstance(source, Placed):
+        if isinstance(source, Placed) and size:
             row, column = locate(own, source.shape, source.points)
             point += inside * _points_of(call, source.points.rows)[row]
             feature += inside * (1 + widths + column)

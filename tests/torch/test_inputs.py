@@ -176,6 +176,10 @@ def partial_in_z(f, z):
     lambda grad, net, x: grad(net, x.flip(1)) * net(x),
     lambda grad, net, x: grad(net, grad(net, x)),
     lambda grad, net, x: net(grad(net, x)).sin(),
+    lambda grad, net, x: (
+        grad(torch.sin, x[..., None]) * grad(net, x.reshape(-1, 1).expand(-1, 2)).view(-1, 2, 2)
+    ),
+    lambda grad, net, x: slope(net((z := x.clone().requires_grad_()) * x), z),
     lambda grad, net, x: grad(lambda z: grad(net, z).square().sum(1).sqrt(), x),
     lambda grad, net, x: grad(net, torch.stack([x, x * x], 1)).sum(1),
     lambda grad, net, x: grad(net, x).softmax(1) * pooled(grad(net, x)),
@@ -318,3 +322,19 @@ def test_the_gradient_of_a_sum_over_the_points():
     same_with_gradients(gradient(trace, x), slope(trace(x), x), net)
     with pytest.raises(ValueError, match="sum mixes"):
         laplacian(lambda z: net(z).sum(), points())
+
+
+def test_a_nested_call_on_finer_points():
+    net, r = network(), fixed(3, 4, 2).requires_grad_()
+    got = gradient(lambda r: gradient(net, r).square().sum((1, 2)), r, point_axes=1)
+    same_with_gradients(got, slope(by_autograd(net, r).square().sum((1, 2)), r), net)
+    with pytest.raises(ValueError, match="nested call mixes"):
+        gradient(lambda r: laplacian(lambda z: net(z * z.flip(1)), r).sum((1, 2)), r, point_axes=1)
+
+
+def test_an_inner_call_waives_only_its_own_kinks():
+    def function(x):
+        return gradient(lambda z: (z.abs() * x.abs()).sum(1), x, almost_everywhere=True)
+
+    with pytest.raises(NotImplementedError, match="abs"):
+        laplacian(function, points())

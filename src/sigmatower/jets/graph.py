@@ -126,6 +126,8 @@ def _dependence(node: Node) -> NDArray[np.object_]:
         whole = np.broadcast_to(node.args[0].dependence, node.args[0].shape)
         axes = node.data if node.op == "sum" else -1
         found = np.bitwise_or.reduce(whole, axes, keepdims=True, initial=0)
+    elif node.op == "derivative":
+        found = node.args[0].dependence[..., None]
     elif node.op == "pointwise":
         found = _union(arg.dependence for arg in node.active)
     elif node.op == "variable":

@@ -103,8 +103,8 @@ def left(kinks: Iterable[Kink], polynomials: Sequence[Terms], strict: bool) -> t
         if strict and order > math.ceil(kink.order):
             raise dirac_terms(kink.name, math.ceil(kink.order) + kink.taken, order + kink.taken)
         lower = mixed(kink)._replace(order=kink.order - order, taken=kink.taken + order)
-        found.append(lower if order else kink)
-    return tuple(found) if strict else ()
+        found += [lower] * strict if order else [kink]
+    return tuple(found)
 
 
 def dirac_terms(name: str, highest: int, order: int) -> Exception:

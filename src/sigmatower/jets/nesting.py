@@ -91,7 +91,8 @@ def identified(results: tuple[Node, ...], inner: tuple[Node, ...]) -> Sequence[N
     if any(x.op != "variable" or x.args[0].op != "variable" for x in inner):
         return results
     pairs = (zip(x.data.array.flat, x.args[0].data.array.flat, strict=True) for x in inner)
-    outer = {int(new): int(old) for pair in pairs for new, old in pair}
+    links = {(int(new), int(old)) for pair in pairs for new, old in pair}
+    outer = dict(links)
     taken = set(outer.values())
 
     def is_inner(node: Node) -> bool:
@@ -99,7 +100,7 @@ def identified(results: tuple[Node, ...], inner: tuple[Node, ...]) -> Sequence[N
 
     nodes = walk(results, lambda node: () if is_inner(node) else node.args)
     seen = (v for n in nodes if n.op == "variable" for v in n.data.array.ravel().tolist())
-    if len(taken) < len(outer) or -1 in taken or not taken.isdisjoint(seen):
+    if not len(taken) == len(outer) == len(links) or -1 in taken or not taken.isdisjoint(seen):
         return results
     # A copy of inner variables may also hold outer ones, which then lie under it.
     for node in filter(is_inner, nodes):
@@ -129,3 +130,21 @@ def identified(results: tuple[Node, ...], inner: tuple[Node, ...]) -> Sequence[N
         return None
 
     return graph.rebuilt(results, change)
+
+
+@cached
+def marked(at: Node, first: int, count: int) -> Node:
+    """`at` holds several points of `count` elements. Give each a variable, numbered from `first`.
+
+    The points of a nested call that lie within one outer point move together, which is right only
+    if they do not mix. These variables are never differentiated in, and only tell `mixes` of that.
+    """
+    numbers = graph.Table.of(first + graph.places(at) // count)
+    return graph.make("variable", (at,), at.shape, at.dtype, numbers)
+
+
+def mixes(node: Node, first: int, points: int) -> bool:
+    """Whether an element depends on more than one of the `marked` points."""
+    return any(
+        (bits >> first & ~(-1 << points)).bit_count() > 1 for bits in set(node.dependence.flat)
+    )

@@ -152,7 +152,7 @@ def test_a_plain_tensor_never_swallows_derivatives(function):
         (lambda x: torch.tensor([x[:, 0], x[:, 1]]), "torch.stack"),
         (lambda x: x.detach().requires_grad_().sin(), "remove the detach"),
         (lambda x: torch.autograd.grad(x.sin(), x), "grad needs grad_outputs"),
-        (lambda x: torch.autograd.grad(y := x.sin(), y), "own arguments"),
+        (lambda x: torch.autograd.grad(y := x.sin(), y), "own.*arguments"),
         (lambda x: x.sin().backward(), "backward needs"),
         (lambda x: torch.exp(1j * x), "mul got complex.*two real"),
         (lambda x: x + torch.ones(2).cfloat(), "add got complex"),

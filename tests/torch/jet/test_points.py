@@ -235,3 +235,24 @@ def test_random_operations_are_right_or_refused():
 def test_a_branch_with_one_point(function, chosen):
     reference = branch if chosen else lambda x: x.exp() * x
     check(lambda x: function(x, torch.tensor([chosen])), points(1), reference=reference, order=2)
+
+
+def test_a_selection_within_a_selection():
+    def function(x):
+        out, y = x.new_zeros(len(x), 2), x[x[:, 0] > -0.5]
+        inner = y.new_zeros(len(y), 2)
+        inner[y[:, 1] > 0] = y[y[:, 1] > 0].sin()
+        out[x[:, 0] > -0.5] = inner + y**3
+        return out
+
+    check(function, points(9), order=2)
+
+
+def test_an_anchor_joined_to_the_points():
+    weight = fixed(2, 2).requires_grad_()
+
+    def function(x):
+        u = (torch.cat([x, fixed(1, 2)]) @ weight).sin()
+        return (u[:-1] - u[-1:]) ** 2
+
+    check(function, weights=[weight], order=2)

@@ -177,6 +177,12 @@ class Call(Recording[Tensor]):
             array = self.read(placed.node).detach()
         return from_rows(array, placed.shape, placed.points).to(dtype)
 
+    def evaluated(self, placed: Placed, dtype: torch.dtype) -> Tensor:
+        """A jet's value as a constant that still has its gradient in the weights."""
+        (result,) = self.results([(placed, dtype)], None)
+        self._cleared.add(result.grad_fn)
+        return result
+
     def results(
         self,
         wanted: Sequence[tuple[Placed, torch.dtype]],

@@ -192,6 +192,20 @@ def _nested(
             raise guards.two_calls("derivatives")
         if starts[-1].points != points or points.touches(range(len(inputs.counts) - x.ndim, 0)):
             raise mixing("a nested call to derivatives")
+    marks, count = call.variables, starts[0].node.width // max(inputs.widths[0], 1)
+    if count > 1:
+        pairs = zip(starts, inputs.widths, strict=True)
+        starts = [Placed(nesting.marked(node, marks, n), at) for (node, at), n in pairs]
+        call.variables += count
+
+    def check(y: Any) -> None:
+        if (
+            count > 1
+            and isinstance(c := content_of(y), Placed)
+            and nesting.mixes(c.node, marks, count)
+        ):
+            raise mixing("the network of a nested call")
+
     pairs = zip(starts, inputs.widths, strict=True)
     before, call.strict, call.order = (
         (call.strict, call.order),
@@ -200,7 +214,9 @@ def _nested(
     )
     try:
         first = call.variables
-        found = results(_output(net, call, inputs, starts))
+        output = _output(net, call, inputs, starts)
+        each(check, output)
+        found = results(output)
     finally:
         call.strict, call.order = before
     own = []

@@ -4,6 +4,7 @@ Such an operation is run on the elements' positions, which proves where they wen
 work on a selection of the points, if it puts them back in order before it returns.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
@@ -61,6 +62,10 @@ def rearranged(
     if not flat.any():
         return moved.new_zeros(moved.shape, dtype=dtype) if constants is None else constants
 
+    if not point.any():  # only constants that were joined to the points, such as an anchor
+        values = [call.evaluated(s, dtype) if isinstance(s, Placed) else s for s in sources]
+        return rearranged(call, name, values, moved, dtype)
+
     points = from_labels(call, name, point, [source.points for source in moving])
     nodes, shape = [source.node for source in moving], per_point(moved.shape, points)
     feature, flat = by_rows(feature, points), by_rows(flat, points)
@@ -111,7 +116,7 @@ def from_labels(call: Call, name: str, moved: Tensor, likely: Sequence[Points] =
         if not (
             moved.bool() & (moved != (along.view(-1, *[1] * (-1 - axis)) if axis else along[0]))
         ).any():
-            rows = next((i for i, own in call.labels.items() if torch.equal(own, along)), 0)
+            rows = next((i for i, own in call.labels.items() if _agrees(along, own)), 0)
             if not rows:
                 rows = len(call.rows)
                 call.rows.append(count)
@@ -120,10 +125,16 @@ def from_labels(call: Call, name: str, moved: Tensor, likely: Sequence[Points] =
     raise mixing(name)
 
 
+def _agrees(labels: Tensor, known: Tensor) -> bool:
+    return labels.shape == known.shape and torch.equal(labels, known * labels.bool())
+
+
 def _layouts(call: Call, shape: torch.Size, likely: Sequence[Points]) -> Iterator[Points]:
     """The ways in which an array of this shape could hold all the points."""
     counts = [n for n in call.counts if n != 1]
-    for points in (*likely, leading(call.counts, len(shape))):
+    first = leading(call.counts, len(shape))
+    turned = map(first.on, itertools.permutations(own.axis for own in first.axes))
+    for points in (*likely, *turned):
         lengths = (shape[a] if -len(shape) <= a < 0 else 1 for a, _, _ in points.axes)
         whole = (
             n % (own.inner * own.length) == 0 for n, own in zip(lengths, points.axes, strict=True)

@@ -86,7 +86,7 @@ class Jet(Tensor, Lifted):
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
-        if wanted != self.requires_grad:
+        if wanted or self.requires_grad:
             self.requires_grad_(wanted)
 
     @property
@@ -119,6 +119,20 @@ class Jet(Tensor, Lifted):
             if isinstance(content, Tensor)
             else self.call.value(content, self.dtype)
         )
+
+    def vary(self) -> None:
+        """Give each element a variable of its own, so that `autograd.grad` can take it as input."""
+        call, content = self.call, self.content
+        if (
+            isinstance(content, Placed)
+            and self._storage is None
+            and call.arguments.get(id(self)) is not content.node
+        ):
+            call.arguments[id(self)] = node = graph.variable(content.node, call.variables)
+            self._content, call.variables = (
+                Placed(node, content.points),
+                call.variables + node.width,
+            )
 
     def detached(self) -> Tensor:
         """A plain tensor, which follows later updates as if it shared this one's memory."""

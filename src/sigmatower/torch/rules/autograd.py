@@ -30,8 +30,9 @@ def grad(
         call.arguments.get(id(x)) is not getattr(x, "node", 0) for x in inputs
     ):
         raise RuntimeError(
-            "inside derivatives, torch.autograd.grad takes only the network's own arguments as its "
-            "inputs; for any other value, nest a call to gradient or jacobian"
+            "inside derivatives, torch.autograd.grad takes as its inputs only the network's own "
+            "arguments, and copies on which requires_grad_() was called; for any other value, nest "
+            "a call to gradient or jacobian"
         )
     seeds = (
         grad_outputs if isinstance(grad_outputs, tuple | list) else [grad_outputs] * len(outputs)

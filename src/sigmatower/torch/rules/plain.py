@@ -36,6 +36,7 @@ rule("detach")(lambda input: input.detached())
 def requires_grad_(input: Jet, requires_grad: bool = True) -> Jet:
     if not requires_grad:
         raise RuntimeError("requires_grad_(False) cannot change a jet in place; use detach()")
+    input.vary()
     return input
 
 

@@ -19,8 +19,10 @@ The error of order n at z is measured in units of what rounding z and the result
     error = |computed - true| / (eps · (|f⁽ⁿ⁾(z)| + |z · f⁽ⁿ⁺¹⁾(z)|) + smallest normal number)
 
 The table gives the worst error/(n + 1) over every order checked, on the CPU kernels, the portable
-torch path and JAX. The tests hold it under the bound at a smaller sample. This page uses {len(POINTS)} seeded
-points of both signs: a quarter each from 1e-30 to 1e30, from 1e-4 to 1e3, from 0 to 6, and around the places where
+torch path and JAX. The tests hold it under the bound at a smaller sample.
+
+This page uses {len(POINTS)} seeded points of both signs: a quarter each
+from 1e-30 to 1e30, from 1e-4 to 1e3, from 0 to 6, and around the places where
 tails underflow. True values come from [power series in mpmath](../tests/reference.py) of each
 entry's textbook definition. Parameters have their defaults, and orders above an entry's highest are
 taken almost everywhere.

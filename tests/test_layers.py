@@ -9,8 +9,8 @@ import pytest
 import sigmatower
 
 # From the bottom up.
-LAYERS = ["program", "algebra", "kernels", "backends", "core", "dictionary", "functions", "jets"]
-LAYERS += ["torch", "jax", "plot", "notebook", "cli", "__main__"]
+LAYERS = ["program", "algebra", "kernels", "backends", "formulas", "core", "dictionary"]
+LAYERS += ["functions", "jets", "torch", "jax", "plot", "notebook", "cli", "__main__"]
 FRAMEWORKS = {"torch", "jax"}
 #: Where an optional package enters. These imports must wait until it is known to be wanted.
 OPTIONAL = {

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from sigmatower.backends.torch.op import run
 from sigmatower.dictionary.proximal import huber
-from sigmatower.dictionary.smooth import tanh
+from sigmatower.formulas.smooth import tanh
 from sigmatower.program.programs import Program, Result, derivative, operands
 from sigmatower.program.recipes import build, recipe
 from sigmatower.program.values import Value, select, sqrt

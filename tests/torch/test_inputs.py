@@ -329,6 +329,8 @@ def test_a_nested_call_on_finer_points():
     got = gradient(lambda r: gradient(net, r).square().sum((1, 2)), r, point_axes=1)
     same_with_gradients(got, slope(by_autograd(net, r).square().sum((1, 2)), r), net)
     with pytest.raises(ValueError, match="nested call mixes"):
+        gradient(lambda r: gradient(lambda z: net(z.flip(1)), r).sum((1, 2)), r, point_axes=1)
+    with pytest.raises(ValueError, match="nested call mixes"):
         gradient(lambda r: laplacian(lambda z: net(z * z.flip(1)), r).sum((1, 2)), r, point_axes=1)
 
 

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from sigmatower.formulas.mathematical import exp, log, power
 from sigmatower.program.calculus import PIECEWISE_CONSTANT, tangent
 from sigmatower.program.formula import Formula
 from sigmatower.program.programs import operand
@@ -163,11 +164,11 @@ def traced(name: str, function: Callable[[Any], Any]) -> Formula:
             "JAX or math functions and no `if`; ActivationSpec(name, forward) takes any function. "
             f"The cause: {error}"
         ) from error
-    return expression(name, serialise(_with_numeric_conditions(result)))
+    return expression(name, serialise(_in_formulas(result)))
 
 
-def _with_numeric_conditions(root: Value) -> Value:
-    """A comparison that is used as a number, as in z * (z > 0), becomes 1 or 0."""
+def _in_formulas(root: Value) -> Value:
+    """A power becomes a call, and a comparison used as a number, as in z * (z > 0), 1 or 0."""
     found: dict[Value, Value] = {}
 
     def number(value: Value) -> Value:
@@ -176,5 +177,13 @@ def _with_numeric_conditions(root: Value) -> Value:
     for value in in_order([root]):
         conditions = CONDITIONS_TAKEN.get(value.op, 0)
         args = [*(found[a] for a in value.args[:conditions]), *map(number, value.args[conditions:])]
-        found[value] = node(value.op, *args, data=value.data)
+        found[value] = (
+            _power(*args) if value.op == "power" else node(value.op, *args, data=value.data)
+        )
     return number(root)
+
+
+def _power(base: Value, exponent: Value) -> Value:
+    if exponent.op == "constant":
+        return power(base, 0, exponent)
+    return exp(math.log(base.data) * exponent if base.op == "constant" else exponent * log(base))

@@ -18,8 +18,11 @@ from numpy.typing import NDArray
 
 from sigmatower import backends
 from sigmatower.core.expression import VARIABLE, Derivatives, formula_of, traced
+from sigmatower.formulas.mathematical import exp
+from sigmatower.formulas.smooth import sigmoid, tanh
+from sigmatower.formulas.trigonometric import cot, coth, tan
 from sigmatower.program.formula import Formula, Order
-from sigmatower.program.recipes import build, recipe
+from sigmatower.program.recipes import recipe
 from sigmatower.program.values import Value, horner
 
 Function = Callable[[Any], Any]
@@ -96,21 +99,21 @@ def _check(name: str, forward: Function, polynomial: Polynomial) -> None:
 def _solution(z: Value, start: np.float64, a: float, b: float, c: float) -> Any:
     """The solution of σ′ = a + bσ + cσ² with σ(0) = start."""
     if c == 0:
-        return (start + a / b) * build("exp")(b * z) - a / b if b else start + a * z
+        return (start + a / b) * exp(b * z) - a / b if b else start + a * z
     middle, square = -b / (2 * c), (b * b - 4 * a * c) / (4 * c * c)
     r, y = math.sqrt(abs(square)), start - middle
     rate = -c * r
     if square == 0:
         return middle + 1 / (1 / y - c * z)
     if abs(y) > r:
-        name, inverse = ("coth", np.arctanh) if square > 0 else ("cot", np.arctan)
-        return middle + r * build(name)(rate * z + inverse(r / y))
+        function, inverse = (coth, np.arctanh) if square > 0 else (cot, np.arctan)
+        return middle + r * function(rate * z + inverse(r / y))
     if square < 0:
-        return middle + r * build("tan")(np.arctan(y / r) - rate * z)
+        return middle + r * tan(np.arctan(y / r) - rate * z)
     if a == 0:  # one asymptote is zero, and that tail keeps its relative accuracy
         shift = np.log(start / (2 * middle - start))
-        return 2 * middle * build("sigmoid")(b * z + shift)
-    return middle + r * build("tanh")(rate * z + np.arctanh(y / r))
+        return 2 * middle * sigmoid(b * z + shift)
+    return middle + r * tanh(rate * z + np.arctanh(y / r))
 
 
 @recipe

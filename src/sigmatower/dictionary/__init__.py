@@ -1,9 +1,4 @@
-"""The built-in activations: one file per family, one declaration per entry.
-
-Horner's rule in σ(z) or tanh(z), the textbook route to a tower, loses every digit in the tails.
-The forms here multiply by the decaying factor last, and in two halves so that it cannot underflow
-before the result does, and they clamp z wherever it multiplies such a tail.
-"""
+"""The built-in activations: one file per family, one declaration per entry."""
 
 from sigmatower.dictionary import (
     classical,

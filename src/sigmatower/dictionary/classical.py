@@ -3,8 +3,9 @@
 import math
 
 from sigmatower.core.registry import built_in
-from sigmatower.dictionary.smooth import gaussian_factor, sigmoid, sigmoid_factor, sigmoid_times
-from sigmatower.dictionary.tanh_factor import hyperbolic
+from sigmatower.formulas.mathematical import exp
+from sigmatower.formulas.smooth import gaussian_factor, sigmoid, sigmoid_factor, sigmoid_times
+from sigmatower.formulas.tanh_factor import hyperbolic
 from sigmatower.program import elementary
 from sigmatower.program.formula import formula
 from sigmatower.program.values import (
@@ -21,11 +22,6 @@ from sigmatower.program.values import (
 # Every tail here is zero by this point, and an infinite z would turn that zero into NaN.
 _FAR = 2000.0
 _DENSITY = 1 / math.sqrt(2 * math.pi)
-
-
-@formula(has_integral=True)
-def exp(z: Value, n: int) -> Value:
-    return elementary.exp(z)
 
 
 @formula(max_order=1, has_integral=True)

@@ -6,10 +6,10 @@ from typing import Any
 
 from sigmatower.core.ranges import positive, within
 from sigmatower.core.registry import built_in
-from sigmatower.dictionary.mathematical import asinh, factorial_power, gegenbauer
-from sigmatower.dictionary.smooth import tanh
-from sigmatower.dictionary.tanh_factor import hyperbolic, tanh_factor
 from sigmatower.dictionary.tempered import BETA, tempered_tail
+from sigmatower.formulas.mathematical import asinh, factorial_power, gegenbauer
+from sigmatower.formulas.smooth import tanh
+from sigmatower.formulas.tanh_factor import hyperbolic, tanh_factor
 from sigmatower.program.elementary import HUGE, decay, series
 from sigmatower.program.formula import formula
 from sigmatower.program.values import (

@@ -8,9 +8,9 @@ from sigmatower.backends import all_within
 from sigmatower.core.ranges import not_negative, ordered, positive, within
 from sigmatower.core.registry import built_in
 from sigmatower.core.spec import ActivationSpec, require
-from sigmatower.dictionary.classical import exp, relu
-from sigmatower.dictionary.mathematical import expm1, log1p
+from sigmatower.dictionary.classical import relu
 from sigmatower.dictionary.tempered import tempered_tail, times
+from sigmatower.formulas.mathematical import exp, expm1, log1p
 from sigmatower.program.elementary import HUGE, LARGEST, series
 from sigmatower.program.formula import Formula, formula
 from sigmatower.program.recipes import recipe

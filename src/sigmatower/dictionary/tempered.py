@@ -6,7 +6,7 @@ from sigmatower.core.ranges import positive, within
 from sigmatower.core.registry import built_in
 from sigmatower.core.spec import ActivationSpec
 from sigmatower.dictionary.classical import SILU, silu, silu_factor
-from sigmatower.dictionary.smooth import sigmoid, sigmoid_factor, sigmoid_times, softplus
+from sigmatower.formulas.smooth import sigmoid, sigmoid_factor, sigmoid_times, softplus
 from sigmatower.program.elementary import LARGEST
 from sigmatower.program.formula import formula
 from sigmatower.program.values import Scalar, Value, clamp, equal, select, stand_in

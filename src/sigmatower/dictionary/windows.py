@@ -10,9 +10,8 @@ from collections.abc import Callable
 
 from numpy.polynomial.legendre import leggauss
 
-from sigmatower.dictionary.classical import exp
-from sigmatower.dictionary.mathematical import ndtr
-from sigmatower.dictionary.smooth import gaussian, sigmoid, softplus, tanh
+from sigmatower.formulas.mathematical import exp, ndtr
+from sigmatower.formulas.smooth import gaussian, sigmoid, softplus, tanh
 from sigmatower.program.elementary import decay_m1, log1p
 from sigmatower.program.formula import Formula
 from sigmatower.program.recipes import recipe

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-from sigmatower.dictionary import classical, mathematical, trigonometric
+from sigmatower.formulas import mathematical, trigonometric
 from sigmatower.program.calculus import differentiated
 from sigmatower.program.formula import expansion
 from sigmatower.program.programs import operands
@@ -12,7 +12,7 @@ from sigmatower.program.values import ZERO, Value, in_order, node, stand_in, wal
 FIRST, SECOND = operands((0, 0))
 
 # The formulas that have a pole or a border, or that overflow on numbers of ordinary size.
-_SINGULAR = {classical.exp, trigonometric.tan, trigonometric.sinh, trigonometric.cosh}
+_SINGULAR = {mathematical.exp, trigonometric.tan, trigonometric.sinh, trigonometric.cosh}
 _SINGULAR |= {mathematical.expm1, mathematical.log, mathematical.log1p, mathematical.logit}
 _SINGULAR |= {mathematical.power, mathematical.asin, mathematical.acos}
 _SINGULAR |= {mathematical.acosh, mathematical.atanh}

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sigmatower.dictionary import classical, mathematical, piecewise, proximal, smooth
+from sigmatower.dictionary import classical, piecewise, proximal
+from sigmatower.formulas import mathematical, smooth
 from sigmatower.jets import graph, kinks
 from sigmatower.jets.expressions import FIRST, SECOND, still
 from sigmatower.jets.graph import Node, cached, evaluated, pointwise

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from sigmatower.algebra.operators import Terms
-from sigmatower.dictionary.mathematical import power
+from sigmatower.formulas.mathematical import power
 from sigmatower.program.calculus import differentiated
 from sigmatower.program.values import ZERO, Value, walk
 

@@ -11,7 +11,7 @@ from itertools import combinations
 
 import numpy as np
 
-from sigmatower.dictionary.mathematical import log
+from sigmatower.formulas.mathematical import log
 from sigmatower.jets import functions, graph, reductions
 from sigmatower.jets.graph import Node, cached, pointwise, take
 from sigmatower.jets.products import matmul

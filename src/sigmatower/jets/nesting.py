@@ -7,6 +7,7 @@ only asks for higher derivatives of the same nodes. So there are never jets of j
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -143,8 +144,9 @@ def marked(at: Node, first: int, count: int) -> Node:
     return graph.make("variable", (at,), at.shape, at.dtype, numbers)
 
 
+@cached
 def mixes(node: Node, first: int, points: int) -> bool:
-    """Whether an element depends on more than one of the `marked` points."""
-    return any(
-        (bits >> first & ~(-1 << points)).bit_count() > 1 for bits in set(node.dependence.flat)
-    )
+    """Whether its elements do anything but follow the `marked` points, one each and in order."""
+    every: Any = np.broadcast_to(node.dependence, node.shape).flat
+    found = dict.fromkeys(bits >> first & ~(-1 << points) for bits in every)
+    return [marks for marks in found if marks] not in ([], [1 << i for i in range(points)])

@@ -42,7 +42,8 @@ class Readout:
         (function,), rows = args, []
         for element in range(function.width):
             slopes = reverse.gradient(function, element) if function.variables else ()
-            sources, places = [function], defaultdict(list, {(): [element]})
+            sources = [function]
+            places: dict[tuple[int, ...], list[int]] = defaultdict(list, {(): [element]})
             for variables, own in slopes:
                 start = sum(source.width for source in sources)
                 for place, v in enumerate(variables.data.array.ravel().tolist(), start):

@@ -6,8 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from sigmatower.dictionary.classical import exp
-from sigmatower.dictionary.mathematical import log1p
+from sigmatower.formulas.mathematical import exp, log1p
 from sigmatower.jets import functions, graph
 from sigmatower.jets.expressions import still
 from sigmatower.jets.functions import choose, multiply, raised

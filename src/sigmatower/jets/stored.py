@@ -2,7 +2,7 @@
 
 from sigmatower.algebra.channels import Algebra
 from sigmatower.algebra.taylor import Taylor
-from sigmatower.dictionary.mathematical import log
+from sigmatower.formulas.mathematical import log
 from sigmatower.program.programs import Program, Result, operand
 from sigmatower.program.recipes import recipe
 from sigmatower.program.serial import Serial, deserialise

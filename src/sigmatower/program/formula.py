@@ -65,8 +65,11 @@ def expansion(call: Value) -> Value:
 
 
 def expanded(values: Iterable[Value]) -> list[Value]:
-    """Every operation that these values take, those inside calls included."""
-    return walk(values, lambda v: (expansion(v),) if v.op == "call" else v.args)
+    """Every operation that these values take, those inside calls included.
+
+    A call's derivative depends on its arguments, even if its expansion does not read them.
+    """
+    return walk(values, lambda v: (expansion(v), *v.args) if v.op == "call" else v.args)
 
 
 def lower(values: Sequence[Value], double: bool, natives: Collection[str] = ()) -> list[Value]:

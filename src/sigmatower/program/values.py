@@ -9,15 +9,12 @@ The rounding of a term therefore depends on that term alone, not on the program 
 
 from __future__ import annotations
 
-import math
 import weakref
 from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
 from collections.abc import Callable, Container, Iterable, Sequence
 from numbers import Real
 from operator import attrgetter
 from typing import Any, TypeAlias, TypeVar
-
-from sigmatower.program.recipes import build
 
 Scalar: TypeAlias = "Value | float"
 Node = TypeVar("Node")
@@ -72,11 +69,9 @@ class Value:
         return self if self is ZERO or as_value(other) is ONE else node("div", self, other)
 
     def __pow__(self, exponent: Scalar) -> Value:
-        """A whole power by repeated squaring, and any other by a call to a formula."""
-        if isinstance(exponent, Value):
-            return _call("exp", exponent * _call("log", self))
-        if as_value(exponent).data % 1:
-            return _call("power", self, exponent)
+        """A whole power by repeated squaring. Only a user's expression may hold any other."""
+        if isinstance(exponent, Value) or as_value(exponent).data % 1:
+            return node("power", self, exponent)
         if exponent < 0:
             return (1 / self) ** -exponent
         if exponent < 2:
@@ -87,7 +82,7 @@ class Value:
     def __rpow__(self, base: float) -> Value:
         if not as_value(base).data > 0:
             raise ValueError(f"the base of a symbolic exponent must be positive, got {base}")
-        return _call("exp", math.log(base) * self)
+        return node("power", base, self)
 
     def __pos__(self) -> Value:
         return self
@@ -169,11 +164,6 @@ def _interned(op: str, args: tuple[Value, ...], data: Any = None) -> Value:
 def node(op: str, *args: Scalar, data: Any = None) -> Value:
     """The one value that is `op` of `args`, with no simplification."""
     return _interned(op, tuple(map(as_value, args)), data)
-
-
-def _call(name: str, z: Value, *parameters: Scalar) -> Value:
-    """A formula of the dictionary, found by its key because that is a higher layer."""
-    return node("call", z, *parameters, data=(build(name), 0))
 
 
 def constant(number: float) -> Value:

@@ -115,3 +115,8 @@ def test_a_tower_is_backpropagated_twice_and_no_further():
 def test_a_tower_of_the_wrong_length():
     with pytest.raises(ValueError, match="must give 5 tensors"):
         laplacian(lambda x: compose(x, lambda z, n: [z]), points())
+
+
+def test_a_weight_that_enters_only_through_the_argument():
+    shift = points(1, seed=2).requires_grad_()
+    check(lambda x: torch.special.erfcx(x + shift), weights=[shift], order=1)

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from sigmatower.backends.jax.programs import program_p
-from sigmatower.dictionary import classical, mathematical, piecewise, proximal, smooth
-from sigmatower.dictionary import trigonometric as circular
+from sigmatower.dictionary import piecewise, proximal
+from sigmatower.formulas import mathematical, smooth
+from sigmatower.formulas import trigonometric as circular
 from sigmatower.jax.interpreter import Interpreter, rule
 from sigmatower.jax.recording import Term, is_float
 from sigmatower.jets import expressions, functions, graph
@@ -48,7 +49,7 @@ for _name, _formula in {
     "cosh": circular.cosh,
     "erf": smooth.erf,
     "erfc": mathematical.erfc,
-    "exp": classical.exp,
+    "exp": mathematical.exp,
     "expm1": mathematical.expm1,
     "log": mathematical.log,
     "log1p": mathematical.log1p,
@@ -77,7 +78,7 @@ for _name, _function in _ARITHMETIC.items():
 
 _EXPRESSIONS: dict[str, Callable[..., Value]] = {
     "atan2": functions.atan2,
-    "exp2": lambda z: classical.exp(math.log(2) * z),
+    "exp2": lambda z: mathematical.exp(math.log(2) * z),
     "log2": lambda z: mathematical.log(z) * (1 / math.log(2)),
     "one_minus_square": lambda z: (1 - z) * (1 + z),
     "stop_gradient": expressions.still,

@@ -15,7 +15,8 @@ from jax.scipy import special
 
 import sigmatower.jax.rules.control  # noqa: F401  (its rules come after these)
 from sigmatower.core.registry import get_activation
-from sigmatower.dictionary import classical, mathematical, nqs, piecewise, smooth
+from sigmatower.dictionary import classical, nqs, piecewise
+from sigmatower.formulas import mathematical, smooth
 from sigmatower.jax.interpreter import Interpreter, Rule, name_of, rule
 from sigmatower.jax.recording import Rows, Term
 from sigmatower.jax.rules.elementwise import called, number
@@ -71,7 +72,7 @@ def _det(it: Interpreter, matrix: Node) -> Node:
     if matrix.shape[-1] <= matrices.LARGEST_EXPANSION:
         return matrices.determinant(matrix)
     sign, logarithm = _slogdet(it, matrix)
-    return functions.multiply(sign, called(classical.exp, it, logarithm))
+    return functions.multiply(sign, called(mathematical.exp, it, logarithm))
 
 
 def _solve(it: Interpreter, a: Term, b: Term) -> Node | None:

@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from sigmatower.dictionary import classical, mathematical, smooth
+from sigmatower.dictionary import classical
+from sigmatower.formulas import mathematical, smooth
 from sigmatower.jax.interpreter import Interpreter, rule
 from sigmatower.jax.recording import Term
 from sigmatower.jax.rules.elementwise import called, number

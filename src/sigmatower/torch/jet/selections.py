@@ -55,7 +55,7 @@ def rearranged(
             feature += inside * (1 + widths + column)
             flat += inside * (1 + sizes + row * source.node.width + column)
             widths, sizes = widths + source.node.width, sizes + size
-        elif inside.any():
+        elif isinstance(source, Tensor) and inside.any():
             constants = (
                 source.flatten()[own].to(dtype).where(inside, 0 if constants is None else constants)
             )

@@ -3,7 +3,8 @@
 from typing import Any
 
 from sigmatower.core import ActivationSpec
-from sigmatower.dictionary import classical, nqs, piecewise, smooth
+from sigmatower.dictionary import classical, nqs, piecewise
+from sigmatower.formulas import smooth
 from sigmatower.program.formula import formula
 from sigmatower.program.values import Value, select
 from sigmatower.torch.jet.registry import Section

@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from sigmatower import backends
-from sigmatower.dictionary import classical, mathematical, proximal, smooth, trigonometric
+from sigmatower.dictionary import proximal
+from sigmatower.formulas import mathematical, smooth, trigonometric
 from sigmatower.jets import functions, graph
 from sigmatower.program.formula import Formula
 from sigmatower.program.values import Value, equal, select, stand_in
@@ -56,9 +57,9 @@ def binary(name: str, function: Callable[[Value, Value], Value]) -> Callable[...
     return lambda input, other: pointwise(name, function, input, other)
 
 
-rule("exp")(unary(classical.exp))
+rule("exp")(unary(mathematical.exp))
 rule("expm1")(unary(mathematical.expm1))
-rule("exp2")(unary(lambda z: classical.exp(LOG_2 * z)))
+rule("exp2")(unary(lambda z: mathematical.exp(LOG_2 * z)))
 rule("log")(unary(mathematical.log))
 rule("log1p")(unary(mathematical.log1p))
 rule("log2")(unary(lambda z: mathematical.log(z) * (1 / LOG_2)))

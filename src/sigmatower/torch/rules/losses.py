@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from sigmatower.dictionary.mathematical import log, log1p
 from sigmatower.dictionary.proximal import huber
+from sigmatower.formulas.mathematical import log, log1p
 from sigmatower.program.values import Value, at_least, select, stand_in
 from sigmatower.torch.jet.building import first_jet, pointwise
 from sigmatower.torch.jet.registry import Section

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from sigmatower import ActivationSpec
-from sigmatower.dictionary import mathematical
+from sigmatower.formulas import mathematical
 from tests import reference
 from tests.dictionary.entries import BACKENDS, DTYPES, label, worst_error
 

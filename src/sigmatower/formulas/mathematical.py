@@ -1,14 +1,11 @@
-"""Formulas that are no activations, but that derivatives of networks need. All have every order.
-
-    log, log1p, expm1, power(z, n, p), asin, acos, asinh, acosh, atanh, logit, erfc, ndtr, sinc
+"""Exponentials, logarithms, powers, inverse functions and their kin. All have every order.
 
 They follow the torch functions of the same names, so `sinc` is sin(πz)/πz.
 """
 
 import math
 
-from sigmatower.dictionary.classical import exp
-from sigmatower.dictionary.smooth import erf, gaussian_factor
+from sigmatower.formulas.smooth import erf, gaussian_factor
 from sigmatower.program import elementary
 from sigmatower.program.elementary import HUGE
 from sigmatower.program.formula import formula
@@ -41,6 +38,11 @@ def gegenbauer(n: int, exponent: float, a: Scalar, b: Scalar) -> Value:
         first, second = 2 * (k - 1 + exponent) / k, (k - 2 + 2 * exponent) / k
         before, current = current, -first * a * current - second * b * before
     return current
+
+
+@formula(has_integral=True)
+def exp(z: Value, n: int) -> Value:
+    return elementary.exp(z)
 
 
 @formula()

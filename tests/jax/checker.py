@@ -69,7 +69,7 @@ def close(ours, theirs, tolerance=1e-10):
 def with_gradient(apply):
     def loss(weights, x):
         results = apply(weights, x)
-        return sum(jnp.sin(y).sum() for y in jax.tree.leaves(results)), results
+        return sum(jnp.log1p((1 + y) ** 2).sum() for y in jax.tree.leaves(results)), results
 
     return quickly(jax.grad(loss, (0, 1), has_aux=True))
 

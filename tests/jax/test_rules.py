@@ -148,7 +148,7 @@ SMOOTH = {
         jnp.linalg.eigvalsh(positive(h, w)),
         linalg.solve_triangular(jnp.linalg.cholesky(positive(h, w)), h[9:], lower=True),
     ],
-    "special": each(lambda h: special.gammaln(2 + h), special.erfinv, jnp.cbrt),
+    "special": each(lambda h: special.gammaln(2 + h), special.erfinv, jnp.cbrt, special.ndtr),
     "choices": lambda h, w: [
         jnp.where((h > 0) & ~(h > w) | (h < -0.9), h**3, jnp.sin(h)),
         jnp.where(w > 0, h, 0.0) * (h[::-1] > 0),

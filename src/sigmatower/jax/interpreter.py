@@ -146,7 +146,7 @@ class Interpreter(Arrays):
                     break
         results = results if type(results) is list else [results]
         for i, (result, aval) in enumerate(zip(results, avals, strict=True)):
-            if isinstance(result, Node) and is_float(aval.dtype):
+            if isinstance(result, Node):
                 results[i] = graph.cast(result, self.dtype(aval.dtype))
                 if not any(result is term for term in terms):
                     self.made.setdefault(result, (_label(equation), terms))

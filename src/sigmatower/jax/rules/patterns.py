@@ -49,10 +49,9 @@ def _match(it: Interpreter, pattern: Pattern, term: Term, found: Found) -> Found
 def _match_all(
     it: Interpreter, pattern: tuple[Any, ...], name: str, terms: Sequence[Term], found: Found
 ) -> Found | None:
-    orders = (
-        [terms, terms[::-1]][: 1 + (name in ("add", "mul", "max"))] if name == pattern[0] else []
-    )
-    for order in orders:
+    if (name, len(terms)) != (pattern[0], len(pattern) - 1):
+        return None
+    for order in [terms, terms[::-1]] if name in ("add", "mul", "max") else [terms]:
         own: Found | None = found
         for part, term in zip(pattern[1:], order, strict=True):
             own = None if own is None else _match(it, part, term, own)
@@ -86,6 +85,15 @@ _pattern("mul", "z", ("mul", 0.5, ("add", 1, ("tanh", ("mul", math.sqrt(2 / math
 _pattern("mul", ("mul", 0.5, "z"), ("erfc", ("mul", ("neg", "z"), _HALF)))(_of_z(classical.gelu))
 _pattern("mul", "z", ("logistic", "z"))(_of_z(classical.silu))
 _pattern("log1p", ("exp", "z"))(_of_z(smooth.softplus))
+
+
+_TAIL = "erfc", ("abs", "z")
+
+
+@_pattern("select_n", ("gt", "z", 0), _TAIL, ("sub", 2, _TAIL))
+def _both_tails(it: Interpreter, z: Node) -> Node:
+    """As in `ndtr`."""
+    return called(mathematical.erfc, it, functions.negative(z))
 
 
 def _log_size(z: Value) -> Value:

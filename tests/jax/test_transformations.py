@@ -1,5 +1,6 @@
 """What JAX's transformations make of a call, fused and as XLA's own operations."""
 
+import functools
 import gc
 import subprocess
 import sys
@@ -12,8 +13,8 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import sigmatower as st
-from sigmatower.backends.jax import chains
-from sigmatower.jax import explain, jacobian, laplacian
+from sigmatower.backends.jax import chains, ffi
+from sigmatower.jax import explain, gradient, jacobian, laplacian
 from tests.jax.checker import DX, DY, close, nested, normal, quickly
 
 WEIGHTS = [normal(2, 10), normal(10), normal(10, 10) / 3, normal(10, seed=1)]
@@ -116,6 +117,26 @@ def test_an_executable_keeps_its_kernels(expected):
     close(step(WEIGHTS, X), expected)
 
 
+def test_an_executable_whose_kernel_is_gone_raises():
+    step = jax.jit(ours).lower(WEIGHTS, X).compile()
+    digests = ffi._PASSES[:, ffi._DIGEST]
+    digests *= -1  # as in a process that has only unpickled the executable
+    try:
+        with pytest.raises(jax.errors.JaxRuntimeError, match="kernel of another process"):
+            step(WEIGHTS, X).block_until_ready()
+    finally:
+        digests *= -1
+
+
+def test_a_gradient_in_many_inputs():
+    def total(call, w, x):
+        return (call(lambda p: jax.lax.lgamma(2 + jnp.tanh(p @ w)).sum(), x) ** 2).sum()
+
+    calls = gradient, lambda f, x: jax.vmap(jax.grad(f))(x)
+    steps = (quickly(jax.value_and_grad(functools.partial(total, call))) for call in calls)
+    close(*(step(normal(40, 8) / 6, normal(5, 40)) for step in steps))
+
+
 def test_an_unused_branch_adds_no_nan_to_a_gradient():
     def total(w):
         f = lambda p: jnp.where(p[0] > 0, jnp.sqrt(w * p[0]), (w * p[0]) ** 3)  # noqa: E731
@@ -199,6 +220,21 @@ def on_two_devices():
     assert "torch" not in sys.modules
 
 
-def test_sharding_in_a_process_with_no_torch():
-    code = "from tests.jax.test_transformations import on_two_devices as run; run()"
+def with_work_left_running():
+    x = jnp.ones((400_000, 2), "float32")
+    for dropped in True, False:
+        step = jax.jit(jax.grad(loss(ours))).lower(WEIGHTS, x).compile()
+        for _ in range(8):
+            step(WEIGHTS, x)
+        if dropped:
+            del step
+            chains._pass.cache_clear()
+            chains.fusion.fused.cache_clear()
+            jax.clear_caches()
+            gc.collect()
+
+
+@pytest.mark.parametrize("name", ["on_two_devices", "with_work_left_running"])
+def test_in_a_process_of_its_own(name):
+    code = f"from tests.jax.test_transformations import {name}; {name}()"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])

@@ -7,9 +7,9 @@ enters an executable: one from the compilation cache works, and one whose pass i
 import ctypes
 import functools
 import hashlib
-import itertools
 import struct
 import threading
+import time
 import weakref
 from collections.abc import Sequence
 
@@ -33,10 +33,12 @@ _BUFFER_DATA, _ARRAY_DATA, _METADATA = 3, 2, 3
 _NOT_FOUND = 5
 
 # A job is these words, then the arguments of the pass.
-_JOB_API, _JOB_FUTURE, _CLAIMED, _FINISHED, _ENTRY, _PARTS, _ARGUMENTS = range(7)
+_JOB_API, _JOB_FUTURE, _JOB_CALLS, _CLAIMED, _FINISHED, _ENTRY, _PARTS, _ARGUMENTS = range(8)
 
-#: For each pass that is alive: its digest, and the address of its job's length and words.
-_PASSES = np.zeros((1 << 16, 2), np.int64)
+#: For each pass: its digest, the address of its job's length and words, and its calls in progress.
+_PASSES = np.zeros((1 << 16, 3), np.int64)
+_DIGEST, _WORDS, _CALLS = range(3)
+_HELD: dict[int, object] = {}
 _CLAIMING = threading.Lock()
 _GONE = np.frombuffer(b"this executable calls a sigmatower kernel of another process\0", np.uint8)
 
@@ -53,24 +55,36 @@ class Pass:
         parts, size = table.shares(rows, threads)
         # The word -1 - i stands for the address of buffer i. The last two are memory and the job.
         words = table.arguments(rows, parts, -1 - len(order), size, *(-1 - i for i in order))
-        job = struct.pack("6q", 0, 0, 0, 0, table.entry.address, parts) + words
-        self._job = np.frombuffer(struct.pack("q", len(job) // 8) + job, np.int64)
-        self._table, self._sizes = table, (parts * size, len(job))
+        job = struct.pack("7q", 0, 0, 0, 0, 0, table.entry.address, parts) + words
+        record = np.frombuffer(struct.pack("q", len(job) // 8) + job, np.int64)
+        self._sizes = parts * size, len(job)
         text = hashlib.sha256(f"{name}, {rows}, {parts}, {size}".encode())
         digest = int.from_bytes(text.digest()[:7]) + 1
         with _CLAIMING:
-            places = itertools.chain(
-                range(digest % len(_PASSES), len(_PASSES)), range(len(_PASSES))
-            )
-            place = next(i for i in places if not _PASSES[i, 0])
-            _PASSES[place] = digest, address_of(self._job)
             _register()
-        weakref.finalize(self, _PASSES[place].fill, 0).atexit = False
+            places = (i % len(_PASSES) for i in range(digest, digest + len(_PASSES)))
+            place = next(i for i in places if i not in _HELD)
+            _HELD[place] = record, table
+        _PASSES[place, _WORDS], _PASSES[place, _DIGEST] = address_of(record), digest
+        weakref.finalize(self, _release, place).atexit = False
         self._name = np.array([place, digest])
 
     def __call__(self, operands: Arrays, results: Sequence[jax.ShapeDtypeStruct]) -> Arrays:
         memory = [jax.ShapeDtypeStruct((size,), np.uint8) for size in self._sizes]
         return jax.ffi.ffi_call(_TARGET, [*results, *memory])(*operands, name=self._name)[:-2]
+
+
+def _release(place: int) -> None:
+    """XLA runs ahead of Python, so a call may outlive the executable that held its pass."""
+    _PASSES[place, _DIGEST] = 0
+    time.sleep(0)  # so that a call either sees this, or is seen below
+    while _PASSES[place, _CALLS]:
+        time.sleep(1e-3)
+    del _HELD[place]
+
+
+def _count(f: Function, word: str, step: int) -> str:
+    return f(f"atomicrmw add ptr {word}, i64 {step} seq_cst")
 
 
 def _ask(f: Function, api: str, function: int, *fields: Integer) -> tuple[str, str]:
@@ -94,14 +108,16 @@ def _task() -> Function:
     f = Function()
 
     def count(index: int) -> str:
-        return f(f"atomicrmw add ptr {f.offset('%arguments', index, 'i64')}, i64 1 acq_rel")
+        return _count(f, f.offset("%arguments", index, "i64"), 1)
 
     # XLA may free the job as soon as every part has been counted.
     api, future, parts = f.word(_JOB_API, "ptr"), f.word(_JOB_FUTURE), f.word(_PARTS)
-    arguments = f.offset("%arguments", _ARGUMENTS, "i64")
+    calls, arguments = f.word(_JOB_CALLS, "ptr"), f.offset("%arguments", _ARGUMENTS, "i64")
     f.do(f"call void {f.word(_ENTRY, 'ptr')}(ptr {arguments}, i64 {count(_CLAIMED)})")
-    with f.when(f.less(f.sub(parts, 2), count(_FINISHED))), f.when(f.less(1, parts)):
-        _ask(f, api, _FINISH, future)
+    with f.when(f.less(f.sub(parts, 2), count(_FINISHED))):
+        _count(f, calls, -1)
+        with f.when(f.less(1, parts)):
+            _ask(f, api, _FINISH, future)
     return f
 
 
@@ -128,15 +144,17 @@ def _handler(task: Kernel) -> Function:
             f.leave()
     api = f.word(_API, "ptr")
     name = f.word(_ARRAY_DATA, "ptr", f.word(0, "ptr", f.word(_ATTRIBUTES, "ptr")))
-    entry = f.offset(_pointer(f, address_of(_PASSES)), f.mul(f.word(0, base=name), 2), "i64")
-    with f.when(f(f"icmp ne i64 {f.word(0, base=entry)}, {f.word(1, base=name)}")):
+    entry = f.offset(_pointer(f, address_of(_PASSES)), f.mul(f.word(0, base=name), 3), "i64")
+    _count(f, calls := f.offset(entry, _CALLS, "i64"), 1)
+    with f.when(f(f"icmp ne i64 {f.word(_DIGEST, base=entry)}, {f.word(1, base=name)}")):
+        _count(f, calls, -1)
         f.leave(_ask(f, api, _CREATE_ERROR, address_of(_GONE), _NOT_FOUND)[0])
 
     def data(buffers: int, index: Integer) -> str:
         return f.word(_BUFFER_DATA, base=f.word(index, "ptr", f.word(buffers, "ptr")))
 
     job_address = data(_RESULTS, f.sub(f.word(_RESULT_COUNT), 1))
-    job, words = _pointer(f, job_address), f.word(1, "ptr", entry)
+    job, words = _pointer(f, job_address), f.word(_WORDS, "ptr", entry)
     with f.loop(0, f.word(0, base=words)) as i:
         _store(f, job, i, word := f.word(f.add(i, 1), base=words))
         with f.when(f.less(word, 0)):
@@ -150,6 +168,7 @@ def _handler(task: Kernel) -> Function:
         f"call void {_pointer(f, task.address)}(ptr {job}, i64 0)",
         f.word(_PARTS, base=job),
     )
+    _store(f, job, _JOB_CALLS, f(f"ptrtoint ptr {calls} to i64"))
     with f.when(f.less(1, parts)):
         future = f.word(2, base=_ask(f, api, _CREATE_FUTURE, 0)[1])
         _store(f, job, _JOB_API, f.word(_API))
@@ -165,9 +184,10 @@ def _handler(task: Kernel) -> Function:
 
 
 @functools.cache
-def _register() -> tuple[Kernel, Kernel]:
+def _register() -> None:
     task = Kernel(_task())
     handler = Kernel(_handler(task))
     function = ctypes.CFUNCTYPE(ctypes.c_void_p)(handler.address)
     jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(function), platform="cpu")
-    return task, handler
+    # XLA may still be at work while the interpreter shuts down, so none of this is ever freed.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((task, handler, _PASSES, _HELD, _GONE)))

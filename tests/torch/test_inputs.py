@@ -271,3 +271,50 @@ def test_new_directions_need_no_new_chain(together):
         )
         assert_close(sum(derivatives(net, x, operators))[:, 0], want)
     assert len(chains) == 1
+
+
+def test_many_operators_at_once():
+    net, x, symbols = network(5), points(columns=5), st.partials(5)
+    found = derivatives(
+        lambda x: (net(x), fixed(2)), x, [2, *(a * b for a in symbols for b in symbols)]
+    )
+    assert_close(torch.stack([y for y, _ in found[1:]], -1), hessian(net, x).flatten(-2))
+    assert_close(found[0][0].mul_(0.5), net(x))
+    assert_close(found[0][1], 2 * fixed(2))
+    assert not found[1][1].any()
+
+
+@pytest.mark.parametrize("leading", [(2, 2), (2, 3)])
+def test_a_gradient_follows_its_points(leading):
+    net, x = network(), fixed(*leading, 2)
+    assert_close(gradient(lambda x: net(x.transpose(0, 1)), x), gradient(net, x))
+
+
+def test_a_gradient_without_a_graph_is_a_constant():
+    net = network()
+
+    def field(x):
+        u = net(x)
+        return torch.autograd.grad(u, x, torch.ones_like(u), retain_graph=True)[0] * x * u
+
+    check(field, weights=[*net.parameters()], order=2)
+
+
+def test_bad_nested_calls():
+    with pytest.raises(ValueError, match="up to order 16"):
+        laplacian(lambda x: laplacian(network(), x, 5), points(), 4)
+    with pytest.raises(ValueError, match="a coefficient is one number"):
+        gradient(lambda x: derivatives(network(), x, [x[:, 0] * dt])[0], points())
+
+
+def test_the_gradient_of_a_sum_over_the_points():
+    net, x = network(2, 2), points().requires_grad_()
+
+    def trace(z):
+        return sum(
+            torch.autograd.grad(net(z)[:, i].sum(), z, create_graph=True)[0][:, i] for i in range(2)
+        )
+
+    same_with_gradients(gradient(trace, x), slope(trace(x), x), net)
+    with pytest.raises(ValueError, match="sum mixes"):
+        laplacian(lambda z: net(z).sum(), points())

@@ -16,7 +16,13 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from sigmatower.algebra.operators import HIGHEST_OPERATOR_ORDER, Monomial, Polynomial, Terms
+from sigmatower.algebra.operators import (
+    HIGHEST_OPERATOR_ORDER,
+    Monomial,
+    Polynomial,
+    Terms,
+    check_order,
+)
 from sigmatower.program.recipes import Keyed, recipe
 from sigmatower.program.values import walk
 
@@ -59,11 +65,24 @@ def algebra(
 
 @dataclass(frozen=True, eq=False)
 class Channels:
+    """Two are equal if they differ only in their coefficients, and so can share their kernels."""
+
     algebra: Algebra
     #: Each channel's operator by its pivot, in channel order.
     basis: dict[Monomial, Polynomial]
     #: The run-time numbers of the product table.
     numbers: tuple[float, ...]
+
+    def __hash__(self) -> int:
+        return hash(self.algebra)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Channels) and self._pattern == other._pattern
+
+    @property
+    def _pattern(self) -> object:
+        # Which pivot a row has matters only to the weights, which are coefficients too.
+        return self.algebra, [polynomial.keys() for polynomial in self.basis.values()]
 
     @functools.cached_property
     def _index(self) -> dict[Monomial, int]:
@@ -100,6 +119,7 @@ def channels(polynomials: Iterable[Terms]) -> Channels:
 
 @functools.lru_cache(64)
 def _channels(requested: tuple[Terms, ...]) -> Channels:
+    check_order(max((len(m) for terms in requested for m, _ in terms), default=0))
     rows = _apart([_whole(terms) for terms in dict.fromkeys(requested)])
     pivots = sorted(rows, key=lambda m: (len(m), m))
     basis = {p: {m: c / rows[p][p] for m, c in rows[p].items()} for p in pivots}

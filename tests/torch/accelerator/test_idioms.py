@@ -64,6 +64,15 @@ def laplacian_added_to_zeros():
 
 
 @carries(4)
+def columns_written_into_a_table():
+    net, x, table = mlp(), points(), torch.full((12, 3), torch.nan, dtype=torch.float64)
+    g = d(net(x), x)
+    for i in range(2):
+        table[:, i] = d(g[:, i], x)[:, i]
+    return trained(table[:, :2].sum(1).square().mean(), net, x)
+
+
+@carries(4)
 def nonlinear_diffusion():
     net, x = mlp(), points()
     u = net(x)
@@ -222,7 +231,8 @@ def tensor_subclass():
 
 @pytest.mark.parametrize(("program", "channels"), IDIOMS)
 def test_idiom(program, channels):
-    report = twice(program)
+    twice(program)
+    report = twice(program, seed=1)  # from the first one's trace, where there is one
     assert not outcomes(report, on_jets=False)
     (outcome,) = outcomes(report, on_jets=True)
     assert outcome.startswith(f"{channels} channels")

@@ -28,6 +28,10 @@ class Axis(NamedTuple):
     length: int
 
 
+#: The set of rows of a sum over all the points, which only `autograd.grad` can take.
+SUMMED = -1
+
+
 class Points(NamedTuple):
     #: Which of the call's sets of rows. Set 0 is all the points, and others are some of them.
     rows: int
@@ -186,6 +190,8 @@ def window(
     found = spanning(points.rows, steps_of(points, dense_strides(source)), shape, strides)
     if found is None:
         return None
+    if 0 in shape:
+        return found, np.zeros(per_point(shape, found), np.int64)
     offsets = np.array(offset)
     for length, axis, inner, coordinate in _factors(shape, found) or []:
         if coordinate < 0:

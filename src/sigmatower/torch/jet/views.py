@@ -38,6 +38,8 @@ class Storage:
 
     def __init__(self, content: Content) -> None:
         self.content = content
+        #: The tensors that `detach` has given, each with its count of changes and its view.
+        self.detached: list[tuple[Tensor, int, View]] = []
 
 
 @functools.lru_cache(1024)
@@ -46,6 +48,19 @@ def twin(view: View, dtype: torch.dtype) -> Tensor:
     size = 1 + view.offset + sum((n - 1) * s for n, s in zip(*view[:2], strict=True) if n)
     with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
         return torch.empty(size, dtype=dtype, device="meta").as_strided(*view)
+
+
+@functools.lru_cache(256)
+def packed(view: View) -> View | None:
+    """The strides of a new array like this one, or None if they are the contiguous ones."""
+    moving = [i for i, n in enumerate(view.shape) if n > 1 and view.strides[i]]
+    order = list(range(len(view.shape)))
+    for place, axis in zip(moving, sorted(moving, key=lambda i: -view.strides[i]), strict=True):
+        order[place] = axis
+    if order == sorted(order):
+        return None
+    strides = dense_strides([view.shape[axis] for axis in order])
+    return View(view.shape, tuple(strides[order.index(axis)] for axis in range(len(order))))
 
 
 def in_memory_order(call: Call, content: Content, view: View, dtype: torch.dtype) -> Content:

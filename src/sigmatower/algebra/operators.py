@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections import Counter
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ Terms: TypeAlias = tuple[tuple[Monomial, float], ...]
 
 HIGHEST_OPERATOR_ORDER = 16
 _MOST_TERMS = 300_000
+_ARITHMETIC = {"add": "__add__", "sub": "__sub__", "mul": "__mul__", "__rsub__": "__rsub__"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,13 +33,23 @@ class Operator:
 
     __array_ufunc__ = None  # NumPy defers to the reflected operators
 
-    @functools.cached_property
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        """Arithmetic with a tensor. torch's compiler tries this, and no reflected operator."""
+        name = function.__name__
+        if name in _ARITHMETIC and not kwargs:
+            return getattr(as_operator(args[0]), _ARITHMETIC[name])(args[1])
+        if name in ("__rdiv__", "__rtruediv__"):
+            return args[1].__truediv__(args[0])
+        return NotImplemented
+
+    @property
     def frozen(self) -> list[tuple[tuple[Any, ...], Terms]]:
         return [(factors, tuple(polynomial.items())) for factors, polynomial in self.terms]
 
     @property
     def order(self) -> int:
-        return max((len(m) for _, polynomial in self.terms for m in polynomial), default=0)
+        return max([0, *[len(m) for _, polynomial in self.terms for m in polynomial]])
 
     def __add__(self, other: Any) -> Operator:
         other = as_operator(other)
@@ -48,7 +58,7 @@ class Operator:
     def __mul__(self, other: Any) -> Operator:
         other = as_operator(other)
         check_order(self.order + other.order)
-        sizes = (sum(len(polynomial) for _, polynomial in o.terms) for o in (self, other))
+        sizes = [sum(len(polynomial) for _, polynomial in o.terms) for o in (self, other)]
         if math.prod(sizes) > _MOST_TERMS:
             raise ValueError(f"this product of operators has more than {_MOST_TERMS} terms")
         products = [
@@ -123,7 +133,7 @@ def as_operator(x: Any) -> Operator:
     if isinstance(x, Operator):
         return x
     if isinstance(x, Real):
-        if not math.isfinite(x):
+        if not abs(float(x)) < math.inf:
             raise ValueError(f"a coefficient must be finite, got {x}")
         return Operator(None, (((), {(): float(x)}),))
     if not hasattr(x, "shape") or "complex" in str(x.dtype):
@@ -152,7 +162,7 @@ def _collect(dimension: int | None, terms: list[tuple[tuple[Any, ...], Polynomia
         _, total = groups.setdefault(tuple(sorted(map(id, factors))), (factors, {}))
         for monomial, coefficient in polynomial.items():
             total[monomial] = total.get(monomial, 0.0) + coefficient
-            if not math.isfinite(total[monomial]):
+            if not abs(total[monomial]) < math.inf:
                 raise ValueError("a coefficient of this operator overflows; rescale it")
             if not total[monomial]:
                 del total[monomial]

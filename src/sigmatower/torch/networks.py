@@ -10,7 +10,8 @@ from torch import Tensor
 
 from sigmatower.algebra.operators import Operator, Terms
 from sigmatower.jets import requests
-from sigmatower.torch.jet.running import Inputs, Network, differentiated, each, run
+from sigmatower.torch.jet.compiling import differentiated, remembered, run, shaped
+from sigmatower.torch.jet.running import Inputs, Network, each
 from sigmatower.torch.jet.tensor import Jet
 
 # Each result of a chain has steps of its own, so more than this many leave it as one array.
@@ -47,10 +48,11 @@ def applied(net: Network, inputs: Inputs, operators: Any) -> Any:
     requested = requests.checked(operators, inputs.dimension)
 
     def apply(operator: Operator, y: Tensor) -> Any:
-        terms = [
-            math.prod((f.reshape(()) for f in factors), start=differentiated(y, terms, inputs))
-            for factors, terms in operator.frozen or [((), ())]
-        ]
+        terms = []
+        for factors, polynomial in operator.frozen or [((), ())]:
+            terms.append(differentiated(y, polynomial, inputs))
+            for factor in factors:
+                terms[-1] = terms[-1] * factor.reshape(())
         return functools.reduce(torch.add, terms)
 
     polynomials = tuple(terms for operator in requested for _, terms in operator.frozen)
@@ -97,14 +99,17 @@ def gradient(
     inputs = Inputs(x, point_axes, almost_everywhere)
 
     def finish(slopes: Tensor) -> Any:
-        if slopes.shape.numel() != math.prod(inputs.counts) * inputs.dimension:
+        if math.prod(slopes.shape) != math.prod(inputs.counts) * inputs.dimension:
             raise ValueError(
                 f"gradient needs one output per point, got shape {tuple(slopes.shape[:-1])}; use "
                 "jacobian for several, or point_axes if one point spans several axes of x"
             )
-        return inputs.shaped(slopes)
+        if not inputs.several:
+            return shaped(slopes, inputs, 0)
+        pieces = enumerate(slopes.split(inputs.widths, -1))
+        return tuple([shaped(piece, inputs, place) for place, piece in pieces])
 
-    return _stacked(net, inputs, requests.first_partials(inputs.dimension), finish)
+    return _stacked(net, inputs, remembered(requests.first_partials, inputs.dimension), finish)
 
 
 def jacobian(
@@ -116,7 +121,9 @@ def jacobian(
 ) -> Any:
     """Of shape (*net(x).shape, D)."""
     inputs = Inputs(x, point_axes, almost_everywhere)
-    return _stacked(net, inputs, requests.first_partials(inputs.dimension), lambda slopes: slopes)
+    return _stacked(
+        net, inputs, remembered(requests.first_partials, inputs.dimension), lambda slopes: slopes
+    )
 
 
 def divergence(
@@ -135,7 +142,7 @@ def divergence(
         rank = len(own) if spans and shape[len(shape) - len(own) :] == own else 1
         if type(slopes) is Jet and slopes.points.touches(range(-1 - rank, -1)):
             rank = len(shape)
-        if rank >= len(shape) or shape[len(shape) - rank :].numel() != inputs.dimension:
+        if rank >= len(shape) or math.prod(shape[len(shape) - rank :]) != inputs.dimension:
             raise ValueError(
                 f"divergence needs {inputs.dimension} outputs per point, one per input column, on "
                 f"the last axis; got shape {tuple(shape)}"
@@ -143,7 +150,7 @@ def divergence(
         square = slopes.reshape(*shape[: len(shape) - rank], inputs.dimension, inputs.dimension)
         return square.diagonal(0, -2, -1).sum(-1)
 
-    return _stacked(net, inputs, requests.first_partials(inputs.dimension), finish)
+    return _stacked(net, inputs, remembered(requests.first_partials, inputs.dimension), finish)
 
 
 def hessian(
@@ -156,7 +163,7 @@ def hessian(
     """Of shape (*net(x).shape, D, D)."""
     inputs = Inputs(x, point_axes, almost_everywhere)
     square = inputs.dimension, inputs.dimension
-    polynomials = requests.second_partials(inputs.dimension)
+    polynomials = remembered(requests.second_partials, inputs.dimension)
     return _stacked(net, inputs, polynomials, lambda entries: entries.unflatten(-1, square))
 
 
@@ -170,4 +177,4 @@ def laplacian(
 ) -> Any:
     """Δ to this power (2 is the biharmonic operator), shaped like `net(x)`."""
     inputs = Inputs(x, point_axes, almost_everywhere)
-    return applied(net, inputs, [requests.laplacian(inputs.dimension, power)])[0]
+    return applied(net, inputs, [remembered(requests.laplacian, inputs.dimension, power)])[0]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from sigmatower.torch.jet.call import Call
-from sigmatower.torch.jet.points import Placed, Points, by_rows
+from sigmatower.torch.jet.points import Placed, Points
 from sigmatower.torch.jet.tensor import Jet
 
 Window = tuple[torch.Size, tuple[int, ...], Any]
@@ -34,7 +34,7 @@ class Trace:
         call.numbers, call.arrays = self.numbers, list(self.arrays)
         for place, (i, window, points) in self.uses.items():
             tensor = tensors[i].as_strided(*window) if window else tensors[i]
-            call.arrays[place] = by_rows(tensor, points) if points else tensor
+            call.arrays[place] = call.by_rows(tensor, points) if points else tensor
         return call.results(self.wanted, None)
 
 

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from sigmatower.backends.torch.op import is_plain
 from sigmatower.jets import graph, kinks, products
 from sigmatower.jets.graph import Node
 from sigmatower.program.values import Scalar
 from sigmatower.torch.jet import selections, views
-from sigmatower.torch.jet.call import is_autocasting, working
+from sigmatower.torch.jet.call import is_autocasting, on_host, working
 from sigmatower.torch.jet.points import Placed, Points, mixing
 from sigmatower.torch.jet.selections import Content
 from sigmatower.torch.jet.tensor import Jet
@@ -174,8 +175,9 @@ def moved(
     """
     like = first_jet(args)
     if axes is not None and not like.points.touches(axes):
-        places = move(torch.from_numpy(graph.places(like.node)) + 1)
-        return like.like(graph.gather([like.node], places.numpy() - 1))
+        with on_host():
+            index = move(torch.from_numpy(graph.places(like.node)) + 1).numpy() - 1
+        return like.like(graph.gather([like.node], index))
     sources = [content_of(cast(x, like.dtype)) for x in args]
     places = move(*selections.positions(like.call, sources))
     content = selections.rearranged(like.call, name, sources, places, like.dtype)
@@ -192,4 +194,4 @@ def mapped(
 
 def is_static(*args: Any) -> bool:
     """Whether these indices can be read now at no cost, and so become part of the graph."""
-    return all(is_plain([x]) for x in args if isinstance(x, Tensor))
+    return all(is_plain([x]) for x in tree_leaves(args) if isinstance(x, Tensor))

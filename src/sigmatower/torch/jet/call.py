@@ -2,12 +2,13 @@
 
 import math
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from sigmatower.backends.torch import as_operand, chains
 from sigmatower.backends.torch.op import is_plain, running_ddp_module
@@ -15,6 +16,7 @@ from sigmatower.jets.graph import Node, Table
 from sigmatower.jets.planning import Plan
 from sigmatower.jets.recording import Recording
 from sigmatower.kernels.chain import Chain
+from sigmatower.kernels.layout import Shape
 from sigmatower.torch.jet.points import Placed, Points, by_rows, from_rows, per_point
 from sigmatower.torch.jet.snapshots import Snapshot
 
@@ -37,7 +39,21 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, enabled=False) if is_autocasting(device) else nullcontext()
 
 
+def on_host() -> AbstractContextManager[Any]:
+    """For work on the places of elements, which no trace or transform may take for the user's."""
+    return nullcontext() if is_plain(()) else _unobserved()
+
+
+@contextmanager
+def _unobserved() -> Iterator[None]:
+    with _disable_current_modes(), torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction():
+        yield
+
+
 class Call(Recording[Tensor]):
+    #: Whether it is a `TracedCall`, which stands between each operation and its rule.
+    traced = False
+
     def __init__(self, xs: Sequence[Tensor], counts: tuple[int, ...], strict: bool) -> None:
         super().__init__(math.prod(counts))
         #: The lengths of the axes of points.
@@ -75,7 +91,7 @@ class Call(Recording[Tensor]):
 
     def constants(self, plan: Plan) -> dict[int, Tensor]:
         lasting = is_plain(())
-        if not lasting or (found := plan.constants.get(self.device)) is None:
+        if self.traced or (found := plan.constants.get(self.device)) is None:
             tables = ((slot, s) for slot, s in plan.sources.items() if type(s) is Table)
             with torch.inference_mode(not lasting and torch.is_inference_mode_enabled()):
                 found = {slot: torch.tensor(t.array, device=self.device) for slot, t in tables}
@@ -84,6 +100,18 @@ class Call(Recording[Tensor]):
         if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             _CAPTURED.add(plan)
         return found
+
+    def lengths(self, points: Points) -> Sequence[int]:
+        return [own.length for own in points.axes]
+
+    def example_shape(self, x: Tensor, points: Points | None) -> Shape:
+        return x.shape
+
+    def by_rows(self, x: Tensor, points: Points) -> Tensor:
+        return by_rows(x, points, self.example_shape(x, points), self.lengths(points))
+
+    def from_rows(self, array: Tensor, placed: Placed) -> Tensor:
+        return from_rows(array, placed, self.lengths(placed.points))
 
     def operand(self, x: Any, dtype: torch.dtype, points: Points | None = None) -> Node:
         """A number, or a plain tensor that broadcasts against a jet with these points."""
@@ -113,10 +141,11 @@ class Call(Recording[Tensor]):
             return before[1]
         name = working(dtype)
         snapshot = Snapshot(x, getattr(torch, name), self.device)
+        shape = self.example_shape(x, points)
         if points is None:
-            node = self.given(snapshot.tensor, x.shape, name)
+            node = self.given(snapshot.tensor, shape, name)
         else:
-            node = self.given(snapshot.tensor, per_point(x.shape, points), name, points.rows)
+            node = self.given(snapshot.tensor, per_point(shape, points), name, points.rows)
         self._snapshots.append((snapshot, points, node.data))
         self._used[key] = snapshot, node, x
         return node
@@ -124,7 +153,7 @@ class Call(Recording[Tensor]):
     def run(self, plan: Plan) -> list[Tensor]:
         for snapshot, points, place in self._snapshots:
             tensor = snapshot.then()
-            self.arrays[place] = tensor if points is None else by_rows(tensor, points)
+            self.arrays[place] = tensor if points is None else self.by_rows(tensor, points)
         return super().run(plan)
 
     def operands(self) -> dict[int, tuple[Tensor, Points | None]] | None:
@@ -175,7 +204,7 @@ class Call(Recording[Tensor]):
         """A jet's value, cut from the graph, to read only."""
         with torch.no_grad(), without_autocast(self.device):
             array = self.read(placed.node).detach()
-        return from_rows(array, placed.shape, placed.points).to(dtype)
+        return self.from_rows(array, placed).to(dtype)
 
     def evaluated(self, placed: Placed, dtype: torch.dtype) -> Tensor:
         """A jet's value as a constant that still has its gradient in the weights."""
@@ -194,7 +223,7 @@ class Call(Recording[Tensor]):
         arrays, found = self.run(plan), []
         seen = set(map(id, self.arrays))
         for array, (placed, dtype) in zip(arrays, wanted, strict=True):
-            result = from_rows(array, placed.shape, placed.points)
+            result = self.from_rows(array, placed)
             copy = id(array) in seen
             found.append(result.to(dtype, copy=copy) if copy or result.dtype != dtype else result)
             seen.add(id(array))

@@ -63,12 +63,17 @@ class Placed(NamedTuple):
         return _whole(self.node.shape, self.points)
 
 
+def stretched(shape: Shape, points: Points, lengths: Sequence[int]) -> Shape:
+    """One point's shape as that of them all, if their coordinates have these lengths."""
+    whole = list(shape)
+    for own, length in zip(points.axes, lengths, strict=True):
+        whole[own.axis] *= length
+    return tuple(whole)
+
+
 @functools.lru_cache(1024)
 def _whole(shape: Shape, points: Points) -> torch.Size:
-    whole = list(shape)
-    for axis, _, count in points.axes:
-        whole[axis] *= count
-    return torch.Size(whole)
+    return torch.Size(stretched(shape, points, [own.length for own in points.axes]))
 
 
 @functools.lru_cache(256)
@@ -115,12 +120,13 @@ def _factors(shape: Shape, points: Points) -> list[_Factor] | None:
 
 
 @functools.lru_cache(1024)
-def _split(shape: Shape, points: Points) -> tuple[list[int], list[int]]:
-    """The lengths of the factors, and the order that brings the points to the front."""
+def _split(shape: Shape, points: Points) -> tuple[list[_Factor], list[int] | None]:
+    """The factors, and the order that brings the points to the front, unless they are there."""
     factors = _factors(shape, points)
     assert factors is not None
     place = [f.coordinate % (len(points.axes) + 1) for f in factors]
-    return [f.length for f in factors], sorted(range(len(factors)), key=place.__getitem__)
+    order = sorted(range(len(factors)), key=place.__getitem__)
+    return factors, None if order == sorted(order) else order
 
 
 @functools.lru_cache(1024)
@@ -131,21 +137,26 @@ def per_point(shape: Shape, points: Points) -> Shape:
     return tuple(own)
 
 
-def by_rows(tensor: Tensor, points: Points) -> Tensor:
-    """As a chain takes it: of shape (rows, width)."""
-    lengths, order = _split(tensor.shape, points)
-    shape = math.prod(own.length for own in points.axes), math.prod(per_point(tensor.shape, points))
-    if order != sorted(order):
-        tensor = tensor.reshape(lengths).permute(order)
-    return tensor if tensor.shape == shape else tensor.reshape(shape)
+def by_rows(tensor: Tensor, points: Points, shape: Shape, lengths: Sequence[int]) -> Tensor:
+    """As a chain takes it: of shape (rows, width).
+
+    `shape` is the tensor's and `lengths` are the coordinates'. Only the latter may be symbols.
+    """
+    factors, order = _split(shape, points)
+    if order:
+        tensor = tensor.reshape([lengths[j] if j >= 0 else n for n, _, _, j in factors])
+        tensor = tensor.permute(order)
+    shape = math.prod(lengths), math.prod(per_point(shape, points))
+    return tensor if tensor.ndim == 2 and tensor.shape == shape else tensor.reshape(shape)
 
 
-def from_rows(array: Tensor, shape: Shape, points: Points) -> Tensor:
-    lengths, order = _split(shape, points)
-    if order != sorted(order):
-        back = [order.index(i) for i in range(len(order))]
-        array = array.reshape([lengths[i] for i in order]).permute(back).contiguous()
-    return array if array.shape == shape else array.reshape(shape)
+def from_rows(array: Tensor, placed: Placed, lengths: Sequence[int]) -> Tensor:
+    factors, order = _split(placed.shape, placed.points)
+    if order:
+        split = [lengths[j] if j >= 0 else n for n, _, _, j in map(factors.__getitem__, order)]
+        array = array.reshape(split).permute([*map(order.index, range(len(order)))]).contiguous()
+    shape = stretched(placed.node.shape, placed.points, lengths)
+    return array if len(shape) == 2 and array.shape == shape else array.reshape(shape)
 
 
 def locate(offsets: Any, shape: Sequence[int], points: Points) -> tuple[Any, Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from sigmatower.algebra.channels import channels
 from sigmatower.algebra.operators import Terms
+from sigmatower.backends.torch.steps import is_traced
 from sigmatower.jets import graph, nesting, requests
 from sigmatower.jets.planning import Plan
 from sigmatower.torch.jet import guards
@@ -19,6 +21,7 @@ from sigmatower.torch.jet.building import content_of
 from sigmatower.torch.jet.call import Call, without_autocast
 from sigmatower.torch.jet.points import SUMMED, Placed, leading, mixing
 from sigmatower.torch.jet.tensor import Jet
+from sigmatower.torch.jet.traced import TracedCall
 
 Network: TypeAlias = Callable[..., Any]
 
@@ -38,12 +41,12 @@ class Inputs:
                 )
         shapes = [item.shape for item in self.xs]
         if point_axes is None:
-            point_axes = max(max(map(len, shapes)) - 1, 1)
+            point_axes = max(2, *map(len, shapes)) - 1
         elif not isinstance(point_axes, int) or point_axes < 0:
             raise ValueError(f"point_axes must be a whole number ≥ 0, got {point_axes!r}")
         #: The lengths of the axes that number the points.
         self.counts = shapes[0][:point_axes]
-        self.widths = [shape[point_axes:].numel() for shape in shapes]
+        self.widths = [operator.index(math.prod(shape[point_axes:])) for shape in shapes]
         self.dimension = sum(self.widths)
         if not self.dimension or any(
             s[:point_axes] != self.counts or len(s) < point_axes for s in shapes
@@ -58,22 +61,15 @@ class Inputs:
         #: It sees the call and its plan before that runs, and may raise to refuse it.
         self.accept: Callable[[Call, Plan], object] | None = None
 
-    def shaped(self, slopes: Tensor) -> Any:
-        """One number for each variable at each point, as x has them."""
-        found = []
-        for piece, x, start in zip(
-            slopes.split(self.widths, -1) if self.several else [slopes],
-            self.xs,
-            self.starts,
-            strict=True,
-        ):
-            if type(piece) is not Jet:
-                found.append(piece.reshape(x.shape))
-            elif piece.points.rows != start.points.rows:
-                raise mixing("the network")
-            else:  # the output may have its axes of points in any order
-                found.append(piece.like(graph.reshape(piece.node, start.node.shape), start.points))
-        return tuple(found) if self.several else found[0]
+    def shaped(self, slopes: Tensor, place: int) -> Tensor:
+        """One number for each variable of one x at each point, as that x has them."""
+        if type(slopes) is not Jet:
+            return slopes.reshape(self.xs[place].shape)
+        start = self.starts[place]
+        if slopes.points.rows != start.points.rows:
+            raise mixing("the network")
+        # The output may have its axes of points in any order.
+        return slopes.like(graph.reshape(slopes.node, start.node.shape), start.points)
 
 
 def each(function: Callable[[Any], Any], output: Any) -> Any:
@@ -117,10 +113,10 @@ def run(
     xs: list[Any] = [x.content if type(x) is Jet else x for x in inputs.xs]
     # With no points there is nothing to mix, and the arrays may as well be one point's.
     counts = inputs.counts if math.prod(inputs.counts) else ()
-    call = Call(xs, counts, inputs.strict)
+    call = (TracedCall if is_traced() else Call)(xs, counts, inputs.strict)
     call.order = order
     with _recording(call):
-        starts = [call.placed(x, leading(counts, x.ndim)) for x in xs]
+        starts = [call.placed(x, leading(call.counts, x.ndim)) for x in xs]
         call.watch(xs)
         found = results(_output(net, call, inputs, starts))
         jets: list[Jet] = []

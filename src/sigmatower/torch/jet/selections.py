@@ -18,9 +18,7 @@ from sigmatower.torch.jet.points import (
     Axis,
     Placed,
     Points,
-    by_rows,
     dense_strides,
-    from_rows,
     leading,
     locate,
     mixing,
@@ -68,7 +66,7 @@ def rearranged(
 
     points = from_labels(call, name, point, [source.points for source in moving])
     nodes, shape = [source.node for source in moving], per_point(moved.shape, points)
-    feature, flat = by_rows(feature, points), by_rows(flat, points)
+    feature, flat = call.by_rows(feature, points), call.by_rows(flat, points)
     # Rows of a selection can hold the same point, so only all the points are known by their labels.
     if {source.points.rows for source in moving} == {points.rows} == {0} and (
         feature == feature[:1]
@@ -181,7 +179,7 @@ def linear_map(
         if arrays[0].ndim == 3:
             return torch.vmap(on_rows)(*arrays)
         pairs = zip(arrays, sources, strict=True)
-        return by_rows(function(*(from_rows(a, s.shape, s.points) for a, s in pairs)), points)
+        return call.by_rows(function(*(call.from_rows(a, s) for a, s in pairs)), points)
 
     call.function_names.append(name)
     nodes = [source.node for source in sources]

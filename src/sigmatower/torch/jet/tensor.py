@@ -31,6 +31,13 @@ _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 _SEQUENCES = tuple, list
 
 
+class _TracedShape:
+    """The shape of a jet that keeps none, because a rule and the network see different ones."""
+
+    def __get__(self, jet: Any, owner: Any = None) -> Any:
+        return self if jet is None else jet.call.shape_of(jet._content)
+
+
 class Jet(Tensor, Lifted):
     """A tensor that has no memory, and stands for a node of its call's graph.
 
@@ -41,7 +48,7 @@ class Jet(Tensor, Lifted):
 
     call: Call
     # Plain attributes, since torch's own would go through `__torch_function__`.
-    shape: torch.Size = torch.Size()
+    shape: torch.Size = _TracedShape()  # type: ignore[assignment]
     dtype: torch.dtype = torch.float32
     ndim: int = 0
     #: Its strides and offset, unless it is contiguous and starts its storage.
@@ -53,6 +60,8 @@ class Jet(Tensor, Lifted):
 
     @staticmethod
     def of(call: Call, content: Content, dtype: torch.dtype, window: View | None = None) -> Jet:
+        if call.traced:
+            content = call.adopted(content, dtype)  # type: ignore[attr-defined]
         shape, strides, offset = window or (content.shape, None, None)
         jet: Jet = Tensor._make_wrapper_subclass(
             Jet, shape, strides, offset, dtype=dtype, device=call.device
@@ -65,6 +74,8 @@ class Jet(Tensor, Lifted):
             dtype=dtype,
             window=window,
         )
+        if call.traced:
+            del jet.shape
         return jet
 
     @property
@@ -104,7 +115,7 @@ class Jet(Tensor, Lifted):
 
     @property
     def strided(self) -> View:
-        return self.window or View.dense(self.shape)
+        return self.window or View.dense(self._content.shape)
 
     @property
     def twin(self) -> Tensor:
@@ -265,6 +276,8 @@ def dispatch(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
         result = _on_constants(call, operation, args, kwargs, target is None)
         if target is None and type(result) is Jet and result.content is args[0]:
             return first  # as from a conversion that has nothing to do
+    elif call.traced:
+        result = call.apply(_by_rule, operation, args, kwargs)  # type: ignore[attr-defined]
     else:
         result = _by_rule(operation, args, kwargs)
     first = result[0] if isinstance(result, _SEQUENCES) and result else result

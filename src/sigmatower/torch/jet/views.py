@@ -14,7 +14,7 @@ from torch import Tensor
 from sigmatower.jets import graph
 from sigmatower.kernels.layout import Shape
 from sigmatower.torch.jet import selections
-from sigmatower.torch.jet.call import Call
+from sigmatower.torch.jet.call import Call, on_host
 from sigmatower.torch.jet.points import Placed, dense_strides, spanning, steps_of, window
 from sigmatower.torch.jet.selections import Content
 
@@ -46,7 +46,7 @@ class Storage:
 def twin(view: View, dtype: torch.dtype) -> Tensor:
     """A tensor with no memory, on which torch itself reads an operation's arguments."""
     size = 1 + view.offset + sum((n - 1) * s for n, s in zip(*view[:2], strict=True) if n)
-    with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+    with on_host():
         return torch.empty(size, dtype=dtype, device="meta").as_strided(*view)
 
 
@@ -106,7 +106,11 @@ def write(
         )
     if 0 in view.shape:
         return base
-    if isinstance(base, Tensor) and isinstance(new, Placed):
+    if isinstance(base, Tensor):
+        if isinstance(new, Tensor):
+            base = base.clone(memory_format=torch.contiguous_format)
+            _strided(base, view).copy_(new)
+            return base
         steps = steps_of(new.points, view.strides)
         points = spanning(new.points.rows, steps, *View.dense(base.shape)[:2])
         if points and window(base.shape, points, *view):
@@ -115,14 +119,14 @@ def write(
         if isinstance(new, Tensor):
             new = call.placed(new, found[0], dtype)
         if new.points == found[0]:
-            return Placed(_written(base.node, graph.Table.of(found[1]), new.node), base.points)
+            return Placed(written(base.node, graph.Table.of(found[1]), new.node), base.points)
     old, fresh = selections.positions(call, [base, new])
     _strided(old, view).copy_(fresh.clone())
     return selections.rearranged(call, name, [base, new], old, dtype)
 
 
 @graph.cached
-def _written(base: graph.Node, features: graph.Table, new: graph.Node) -> graph.Node:
+def written(base: graph.Node, features: graph.Table, new: graph.Node) -> graph.Node:
     index = np.arange(base.width)
     index[features.array] = base.width + graph.places(new)
     return graph.gather([base, new], index.reshape(base.shape))

@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from sigmatower.jets import functions, graph
 from sigmatower.torch.jet import guards
 from sigmatower.torch.jet.building import check_jump, value_of
-from sigmatower.torch.jet.call import Call
+from sigmatower.torch.jet.call import Call, on_host
 from sigmatower.torch.jet.points import Placed
 from sigmatower.torch.jet.registry import ANY, OUT_OF_PLACE, RULES, name_of, rule, takes
 from sigmatower.torch.jet.tensor import Jet, constant, dispatch
@@ -82,12 +82,13 @@ class _Decomposing(TorchDispatchMode):
     def _stand_in(self, jet: Jet) -> _StandIn:
         """All share one block of NaN, so C++ that reads one directly finds no null pointer."""
         memory, size = self._memory.get(jet.dtype), jet.twin.untyped_storage().nbytes()
-        with _C._DisableTorchDispatch(), _C._DisableFuncTorch():
+        view = jet.strided
+        with on_host():
             if memory is None or memory.nbytes < size:
                 memory = self._memory[jet.dtype] = torch.full(
                     [size // jet.dtype.itemsize], math.nan, dtype=jet.dtype, device=self.call.device
                 )
-            made = Tensor._make_subclass(_StandIn, memory.as_strided(*jet.strided))
+            made = Tensor._make_subclass(_StandIn, memory.as_strided(*view))
         made.jet = jet
         return made
 
@@ -106,16 +107,18 @@ class _Decomposing(TorchDispatchMode):
         # Autograd is on again in here, so that the weights get their gradients.
         with _C._ForceDispatchKeyGuard(*self._keys):
             given = _each(_StandIn, _JET, (args, kwargs or {}))
-            result = self._apply(func, *given) if types else func(*given[0], **given[1])
+            moving = _StandIn in types
+            result = self._apply(func, *given) if moving else func(*given[0], **given[1])
             if not func._schema.is_mutable:
                 return _each(Tensor, functools.partial(self._handed_back, func), result)
-            if types and torch.Tag.inplace_view in func.tags and type(result) is Jet:
+            if moving and torch.Tag.inplace_view in func.tags and type(result) is Jet:
                 args[0].data = self._stand_in(result)
             return _each(Jet, self._stand_in, result)
 
     def _handed_back(self, func: OpOverload, x: Any) -> Any:
         """A new tensor becomes a jet, since torch may write one to it."""
-        if type(x) is Tensor and x.is_floating_point() and x._base is None and not func.is_view:
+        plain = isinstance(x, Tensor) and type(x) is not Jet
+        if plain and x.is_floating_point() and x._base is None and not func.is_view:
             x = constant(self.call, x) if x.device == self.call.device else x
         return self._stand_in(x) if type(x) is Jet else x
 

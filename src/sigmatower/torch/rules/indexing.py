@@ -10,11 +10,12 @@ from torch import Tensor
 
 from sigmatower.jets import graph
 from sigmatower.torch.jet.building import axes_of, cast, first_jet, is_static, mapped, moved
+from sigmatower.torch.jet.call import on_host
 from sigmatower.torch.jet.guards import plain_target
-from sigmatower.torch.jet.points import Points
+from sigmatower.torch.jet.points import Points, stretched
 from sigmatower.torch.jet.registry import Section
 from sigmatower.torch.jet.tensor import Jet, constant
-from sigmatower.torch.jet.views import View
+from sigmatower.torch.jet.views import View, written
 from sigmatower.torch.rules.views import viewed
 
 rule = Section(__name__)
@@ -30,8 +31,9 @@ def _items(index: Any) -> tuple[Any, ...]:
         if isinstance(i, Tensor):
             return int(i) if not i.ndim and i.dtype in (torch.int32, torch.int64) else i
         if isinstance(i, list | tuple | range | np.ndarray | bool):
-            found = torch.as_tensor(i, device="cpu")
-            return found if found.numel() else found.long()
+            with on_host():
+                found = torch.as_tensor(i, device="cpu")
+                return found if found.numel() else found.long()
         return int(i) if isinstance(i, Integral) else i
 
     # torch still takes a short list that holds a sequence for a tuple.
@@ -53,11 +55,12 @@ def getitem(input: Any, index: Any) -> Any:
         return constant(input.call, input.content[items])
     if (points := _passed_over(input, items)) is None:
         return moved("indexing", lambda array: array[items], input)
-    if not is_static(*items):
+    if not is_static(index):
         kept = tuple(i.clone() if isinstance(i, Tensor) else i for i in items)
         return mapped("indexing", lambda array: array[kept], input, points)
-    places = torch.from_numpy(graph.places(input.node))[items]
-    return input.like(graph.gather([input.node], places.numpy()), points)
+    with on_host():
+        places = torch.from_numpy(graph.places(input.node))[items].numpy()
+    return input.like(graph.gather([input.node], places), points)
 
 
 def _passed_over(x: Jet, items: tuple[Any, ...]) -> Points | None:
@@ -95,15 +98,41 @@ def setitem(input: Any, index: Any, value: Any) -> None:
     if type(input) is not Jet:
         raise RuntimeError(f"{plain_target('item assignment')}, or make it with x.new_zeros")
     items = _items(index)
-    if not isinstance(value, Tensor):
+    if isinstance(value, int | float):  # which needs no copy from the host
+        value = torch.full((), value, dtype=input.dtype, device=input.device)
+    elif not isinstance(value, Tensor):
         value = torch.as_tensor(value, dtype=input.dtype, device=input.device)
     if not _is_basic(items):
-        input.assign("item assignment", _put("item assignment", input, items, value))
+        new = _put_features(input, items, value) if is_static(index) else None
+        name = "item assignment"
+        input.assign(name, _put(name, input, items, value) if new is None else new)
         return
     window = View.of(input.twin[items])
     while value.ndim > len(window.shape) and value.shape[0] == 1:
         value = value[0]
     input.assign("item assignment", value.expand(window.shape), window)
+
+
+def _put_features(input: Jet, items: tuple[Any, ...], value: Any) -> Jet | None:
+    """The result, if the same features of every point are replaced. It reads no device."""
+    call, value = input.call, cast(value, input.dtype)
+    if isinstance(input.content, Tensor):
+        if type(value) is not Jet or value.points.rows or value.ndim != input.ndim:
+            return None
+        if any(input.shape[own.axis] != value.shape[own.axis] for own in value.points.axes):
+            return None
+        input = Jet.of(call, call.placed(input.content, value.points), input.dtype)
+    if (points := _passed_over(input, items)) is None:
+        return None
+    with on_host():
+        features = torch.from_numpy(graph.places(input.node))[items].numpy()
+    if value.ndim > features.ndim:
+        return None
+    value = value.expand(stretched(features.shape, points, [own.length for own in points.axes]))
+    new = value.placed if type(value) is Jet else call.placed(value, points)
+    if new.points != points:
+        return None
+    return input.like(written(input.node, graph.Table.of(features), new.node))
 
 
 def _put(name: str, input: Any, items: tuple[Any, ...], value: Any) -> Any:

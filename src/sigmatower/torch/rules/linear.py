@@ -22,6 +22,7 @@ from sigmatower.torch.jet.building import (
     moved,
     total,
 )
+from sigmatower.torch.jet.call import on_host
 from sigmatower.torch.jet.points import SUMMED, Points, mixing
 from sigmatower.torch.jet.registry import Section, name_of
 from sigmatower.torch.jet.tensor import Jet
@@ -153,7 +154,7 @@ def _patches(
     operation: Any, image: torch.Size, window: torch.Size, options: tuple[Any, ...]
 ) -> graph.Table:
     """Which pixel each element of the window meets, found by convolving the pixels' numbers."""
-    with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+    with on_host():
         pixels = torch.arange(1, 1 + image.numel(), dtype=torch.float64, device="cpu")
         picks = torch.eye(window.numel(), dtype=torch.float64, device="cpu").view(-1, 1, *window)
         picks = picks.transpose(0, 1) if "transpose" in operation.__name__ else picks

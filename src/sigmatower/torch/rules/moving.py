@@ -104,7 +104,7 @@ def take_along_dim(input: Any, indices: Tensor, dim: int | None = None) -> Any:
     return input.expand(shape).gather(axis, indices.expand(shape) % input.shape[axis])
 
 
-@rule(functional.pad)
+@rule(functional.pad, torch._C._nn.pad)
 def pad(input: Jet, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Any:
     axes = [-1 - i // 2 for i, n in enumerate(pad) if n]
     result = moved("pad", lambda array: functional.pad(array, pad, mode), input, axes=axes)

@@ -15,8 +15,10 @@ from sigmatower.jets import functions, graph
 from sigmatower.program.formula import Formula
 from sigmatower.program.recipes import recipe
 from sigmatower.program.values import Value
+from sigmatower.torch.jet.compiling import require_jets
 from sigmatower.torch.jet.registry import Section
 from sigmatower.torch.jet.tensor import Jet
+from sigmatower.torch.precision import double_device
 
 rule = Section(__name__)
 
@@ -61,10 +63,12 @@ def compose(z: Any, tower: Tower) -> Any:
     tensor([[9.]])
     """
     if not isinstance(z, Jet):
+        require_jets()
         return tower(z, 0)[0]
     n = z.call.order + BACKWARD_PASSES
-    orders = [order.to(z.dtype) for order in tower(z.value, n)]
-    if len(orders) != n + 1 or any(order.shape != z.shape for order in orders):
+    value = z.value
+    orders = [order.to(z.dtype) for order in tower(value, n)]
+    if len(orders) != n + 1 or any(order.shape != value.shape for order in orders):
         raise ValueError(
             f"tower(z, {n}) must give {n + 1} tensors of z's shape, for orders 0 to {n}"
         )
@@ -73,7 +77,12 @@ def compose(z: Any, tower: Tower) -> Any:
 
 def _from_tower(tower: Tower, skip: int = 0) -> Callable[..., Any]:
     """The rule for order `skip` of a tower."""
-    return lambda input: compose(input, lambda z, n: tower(z.double(), n + skip)[skip:])
+
+    def widened(z: Tensor, n: int) -> list[Tensor]:
+        orders = tower(z.to(double_device(z.device)).double(), n + skip)[skip:]
+        return [order.to(z.dtype).to(z.device) for order in orders]
+
+    return lambda input: compose(input, widened)
 
 
 def _log_gamma(z: Tensor, n: int) -> list[Tensor]:
@@ -235,7 +244,11 @@ def _in_second(name: str, tower: Callable[[Tensor, Tensor, int], list[Tensor]]) 
     def apply(input: Any, other: Any) -> Any:
         if isinstance(input, Jet):
             raise NotImplementedError(f"the first argument of {name} must not depend on x")
-        a = torch.as_tensor(input, dtype=torch.float64, device=other.device)
+        device = double_device(other.device)
+        if isinstance(input, Tensor):
+            a = input.to(device).double()
+        else:
+            a = torch.full((), input, dtype=torch.float64, device=device)
         z = other.expand(torch.broadcast_shapes(a.shape, other.shape))
         return _from_tower(functools.partial(tower, a))(z)
 

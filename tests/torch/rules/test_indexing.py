@@ -3,7 +3,8 @@ import pytest
 import torch
 
 from sigmatower import partials
-from sigmatower.torch import derivatives
+from sigmatower.torch import derivatives, laplacian
+from sigmatower.torch.rules import indexing, linear
 from tests.torch.jet.arrays import channels_into_the_first_layer, check_on, fixed
 from tests.torch.jet.checker import check, each, points
 
@@ -101,3 +102,39 @@ def test_a_plain_tensor_cannot_receive_a_jet():
 
     with pytest.raises(RuntimeError, match=r"x\.new_zeros"):
         derivatives(net, points(), partials(2))
+
+
+def assigned(h, index, value):
+    h = h.clone()
+    h[index] = value
+    return h
+
+
+def columns(h):
+    return torch.arange(2, device=h.device) * 2
+
+
+WRITES = each(
+    lambda h: assigned(h, h > 0, 0.5),
+    lambda h: assigned(h, (slice(None), [0, 2]), h[:, 1:].sin()),
+    lambda h: assigned(torch.zeros_like(h), (..., columns(h)), h[:, :1].sin()),
+    lambda h: h.scatter(1, columns(h).expand(len(h), 2), 2.0),
+    lambda h: h.scatter(1, columns(h).expand(len(h), 2), h[:, 1:].sin()),
+    lambda h: h.index_copy(1, columns(h), h[:, 1:].sin()),
+    lambda h: h.repeat(2, 2) * h.repeat_interleave(2, 1).tile(2, 1),
+    lambda h: h.repeat_interleave(2, 0),
+    lambda h: torch.einsum("niji->nj", h[:, :, None, None] * h[:, None, None].expand(-1, 1, 2, -1)),
+)
+
+
+@WRITES
+def test_the_host_reads_nothing_from_another_device(function):
+    x = torch.empty(5, 3, device="meta")
+    assert laplacian(function, x).shape == function(x).shape
+
+
+@WRITES
+def test_the_path_for_other_devices(function, monkeypatch):
+    for module in (indexing, linear):
+        monkeypatch.setattr(module, "is_static", lambda *indices: False)
+    check_on((3,), function, order=2)

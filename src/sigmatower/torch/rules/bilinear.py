@@ -16,7 +16,6 @@ from sigmatower.torch.jet.building import (
     check_dtypes,
     contract,
     elementwise,
-    moved,
     total,
 )
 from sigmatower.torch.jet.registry import Section
@@ -126,15 +125,15 @@ def _subscripts(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
 
 def _alone(name: str, x: Any, letters: str, elsewhere: str) -> tuple[Any, str]:
     """The diagonals and sums that concern one operand only."""
-    once = "".join(dict.fromkeys(letters))
-    kept = "".join(c for c in once if c in elsewhere)
+    kept = "".join(c for c in dict.fromkeys(letters) if c in elsewhere)
     if not isinstance(x, Jet):
         return x if kept == letters else torch.einsum(f"{letters}->{kept}", x), kept
-    if once != letters:
-        x = moved(name, lambda array: torch.einsum(f"{letters}->{once}", array), x)
-    if kept != once:
-        x = total(name, x, [i for i, c in enumerate(once) if c not in kept])
-    return x, kept
+    while twice := [c for c in letters if letters.count(c) > 1]:
+        x = x.diagonal(0, *[i for i, c in enumerate(letters) if c == twice[0]][:2])
+        letters = letters.replace(twice[0], "", 2) + twice[0]
+    if len(kept) < len(letters):
+        x = total(name, x, [i for i, c in enumerate(letters) if c not in kept])
+    return x, "".join(c for c in letters if c in kept)
 
 
 @rule("tensordot")

@@ -9,10 +9,18 @@ import torch
 from torch import Tensor
 
 from sigmatower.jets import graph
-from sigmatower.torch.jet.building import axes_of, cast, first_jet, is_static, mapped, moved
+from sigmatower.torch.jet.building import (
+    axes_of,
+    cast,
+    content_of,
+    first_jet,
+    is_static,
+    mapped,
+    moved,
+)
 from sigmatower.torch.jet.call import on_host
 from sigmatower.torch.jet.guards import plain_target
-from sigmatower.torch.jet.points import Points, stretched
+from sigmatower.torch.jet.points import Placed, Points, leading, stretched
 from sigmatower.torch.jet.registry import Section
 from sigmatower.torch.jet.tensor import Jet, constant
 from sigmatower.torch.jet.views import View, written
@@ -53,7 +61,7 @@ def getitem(input: Any, index: Any) -> Any:
         return viewed("indexing", input, input.twin[items])
     if isinstance(input.content, Tensor):
         return constant(input.call, input.content[items])
-    if (points := _passed_over(input, items)) is None:
+    if (points := _passed_over(input.ndim, input.points, items)) is None:
         return moved("indexing", lambda array: array[items], input)
     if not is_static(index):
         kept = tuple(i.clone() if isinstance(i, Tensor) else i for i in items)
@@ -63,14 +71,14 @@ def getitem(input: Any, index: Any) -> Any:
     return input.like(graph.gather([input.node], places), points)
 
 
-def _passed_over(x: Jet, items: tuple[Any, ...]) -> Points | None:
+def _passed_over(ndim: int, points: Points, items: tuple[Any, ...]) -> Points | None:
     """Where the points lie after an advanced index, if it takes their axes whole."""
 
     def spans(i: Any) -> int:
         is_mask = isinstance(i, Tensor) and i.dtype in (torch.bool, torch.uint8)
         return i.ndim if is_mask else i is not None and i is not ...
 
-    missing = [_ALL] * (x.ndim - sum(map(spans, items)))
+    missing = [_ALL] * (ndim - sum(map(spans, items)))
     at = next((k for k, i in enumerate(items) if i is ...), len(items))
     full = [*items[:at], *missing, *items[at + 1 :]]
     # The indices' axes stand where the first was if they are neighbours, and else in front.
@@ -82,15 +90,15 @@ def _passed_over(x: Jet, items: tuple[Any, ...]) -> Points | None:
         if isinstance(i, Tensor)
     )
     together = advanced[-1] - advanced[0] == len(advanced) - 1
-    places, axis, k = {}, -x.ndim, 0
+    places, axis, k = {}, -ndim, 0
     for i in full:
         if type(i) is slice and i == _ALL:
             later = sum(not isinstance(other, Tensor) for other in kept[k:])
             places[axis] = -later - rank * (together and k < advanced[0])
         axis, k = axis + spans(i), k + (type(i) is not int)
-    if any(own.axis not in places for own in x.points.axes):
+    if any(own.axis not in places for own in points.axes):
         return None
-    return x.points.on(places[own.axis] for own in x.points.axes)
+    return points.on(places[own.axis] for own in points.axes)
 
 
 @rule(Tensor.__setitem__, aliasing=True)
@@ -122,7 +130,7 @@ def _put_features(input: Jet, items: tuple[Any, ...], value: Any) -> Jet | None:
         if any(input.shape[own.axis] != value.shape[own.axis] for own in value.points.axes):
             return None
         input = Jet.of(call, call.placed(input.content, value.points), input.dtype)
-    if (points := _passed_over(input, items)) is None:
+    if (points := _passed_over(input.ndim, input.points, items)) is None:
         return None
     with on_host():
         features = torch.from_numpy(graph.places(input.node))[items].numpy()
@@ -136,12 +144,30 @@ def _put_features(input: Jet, items: tuple[Any, ...], value: Any) -> Jet | None:
 
 
 def _put(name: str, input: Any, items: tuple[Any, ...], value: Any) -> Any:
-    def put(array: Tensor, source: Tensor) -> Tensor:
-        array = array.clone()
+    """The input with this value at an advanced index."""
+    like, shape, value = first_jet([input, value]), input.shape, cast(value, input.dtype)
+    items = tuple(i.clone() if isinstance(i, Tensor) else i for i in items)
+
+    def put(array: Tensor, source: Any) -> Tensor:
         array[items] = source
         return array
 
-    return moved(name, put, input, cast(value, input.dtype))
+    def spread(source: Tensor) -> Tensor:
+        return put(source.new_zeros(shape, device=like.device), source)
+
+    content = content_of(input)
+    points = (
+        content.points if isinstance(content, Placed) else leading(like.call.counts, len(shape))
+    )
+    # `moved` gives a step that fuses, but it reads the places, and so would wait for a device.
+    waits = not (_is_basic(items) or (like.is_cpu and is_static(*items)))
+    if isinstance(plain := content_of(value), Tensor):
+        written = spread(plain)
+    elif waits and value.points == _passed_over(len(shape), points, items):
+        written = mapped(name, spread, value, points)
+    else:
+        return moved(name, lambda array, source: put(array.clone(), source), input, value)
+    return torch.where(spread(torch.ones((), dtype=torch.bool, device=like.device)), written, input)
 
 
 @rule(Tensor.copy_, aliasing=True)

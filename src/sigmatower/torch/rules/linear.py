@@ -18,6 +18,7 @@ from sigmatower.torch.jet.building import (
     check_dtypes,
     features,
     first_jet,
+    is_static,
     mapped,
     moved,
     total,
@@ -85,10 +86,10 @@ def diff(input: Any, n: int = 1, dim: int = -1, prepend: Any = None, append: Any
     return x
 
 
-def _added(name: str, input: Any, dim: int, index: Tensor, source: Any) -> Any:
-    """input plus what this operation makes of zeros and the source."""
+def _spread(name: str, input: Any, dim: int, index: Tensor, source: Any) -> Any:
+    """What this operation makes of the source, and of zeros in place of the input."""
     if type(source) is not Jet:
-        return input + getattr(source.new_zeros(input.shape), name)(dim, index, source)
+        return getattr(source.new_zeros(input.shape), name)(dim, index, source)
     call, shape, index = source.call, input.shape, index.clone()
 
     def put(values: Tensor) -> Tensor:
@@ -96,7 +97,9 @@ def _added(name: str, input: Any, dim: int, index: Tensor, source: Any) -> Any:
 
     points = source.points
     lengths = (x.shape[own.axis] for own in points.axes for x in (source, input))
-    uneven = name == "scatter_add" and any(index.shape[a] != shape[a] for a, _, _ in points.axes)
+    uneven = name.startswith("scatter") and any(
+        index.shape[a] != shape[a] for a, _, _ in points.axes
+    )
     if (
         points.touches(axes_of(source.ndim, dim))
         or points.rows
@@ -106,20 +109,31 @@ def _added(name: str, input: Any, dim: int, index: Tensor, source: Any) -> Any:
         points = selections.after_sums(call, name, put, [source.placed])
     if type(input) is Jet and input.points != points:
         raise mixing(name)
-    return input + mapped(name, put, source, points)
+    return mapped(name, put, source, points)
 
 
 @rule("index_add")
 def index_add(input: Any, dim: int, index: Tensor, source: Any, *, alpha: float = 1) -> Any:
-    return _added("index_add", input, dim, index, source if alpha == 1 else alpha * source)
+    return input + _spread("index_add", input, dim, index, source if alpha == 1 else alpha * source)
 
 
-rule("scatter_add")(lambda input, dim, index, src: _added("scatter_add", input, dim, index, src))
+@rule("scatter_add")
+def scatter_add(input: Any, dim: int, index: Tensor, src: Any) -> Any:
+    return input + _spread("scatter_add", input, dim, index, src)
 
 
-@rule("index_copy")
-def index_copy(input: Any, dim: int, index: Tensor, source: Any) -> Any:
-    return moved("index_copy", lambda a, b: a.index_copy(dim, index, b), input, source)
+def _overwritten(name: str, input: Any, dim: int, index: Tensor, source: Any) -> Any:
+    if type(source) is Jet and (
+        is_static(index) or source.points.touches(axes_of(source.ndim, dim))
+    ):
+        return moved(name, lambda a, b: getattr(a, name)(dim, index, b), input, source)
+    mask = _spread(name, input, dim, index, index.new_ones(source.shape, dtype=torch.bool))
+    return _spread(name, input, dim, index, source).where(mask, input)
+
+
+rule("index_copy")(
+    lambda input, dim, index, source: _overwritten("index_copy", input, dim, index, source)
+)
 
 
 @rule("scatter")
@@ -129,7 +143,7 @@ def scatter(input: Any, dim: int, index: Tensor, src: Any = None, **options: Any
         raise NotImplementedError("scatter has no rule with `reduce`; use scatter_add")
     if not isinstance(src, Tensor):
         src = torch.full_like(index, src, dtype=input.dtype)
-    return moved("scatter", lambda a, b: a.scatter(dim, index, b), input, src)
+    return _overwritten("scatter", input, dim, index, src)
 
 
 def _on_images(name: str, x: Jet, rank: int, operation: Any) -> Jet:

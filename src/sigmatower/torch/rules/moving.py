@@ -1,7 +1,9 @@
 """Copying and joining: each element of the result is an element of an argument, or a constant."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
+from itertools import chain, zip_longest
 from typing import Any
 
 import torch
@@ -35,19 +37,11 @@ def _numbers(*args: Any, **named: Any) -> Sequence[int]:
     return given[0] if given and isinstance(given[0], Sequence) else given
 
 
-def _repeated(input: Jet, *counts: Any, **named: Any) -> list[int]:
-    given = _numbers(*counts, **named)
-    return [axis for axis in range(-min(len(given), input.ndim), 0) if given[axis] != 1]
-
-
 _moving("flip", lambda input, *dims, **named: _numbers(*dims, **named))
 _moving("fliplr", lambda input: 1)
 _moving("flipud", lambda input: 0)
 _moving("roll", lambda input, shifts, dims=(): dims)
 _moving("rot90", lambda input, k=1, dims=(0, 1): dims)
-_moving("repeat", _repeated)
-_moving("tile", _repeated)
-_moving("repeat_interleave", lambda input, repeats, dim=None, output_size=None: dim)
 _moving("tril", lambda input, diagonal=0: (-2, -1))
 _moving("triu", lambda input, diagonal=0: (-2, -1))
 _moving("pixel_shuffle", lambda input, *a, **k: (-3, -2, -1), torch)
@@ -59,6 +53,26 @@ rule("masked_scatter")(
         "masked_scatter", lambda a, b: a.masked_scatter(mask, b), input, source
     )
 )
+
+
+@rule("repeat", "tile")
+def repeat(input: Jet, *counts: Any, **named: Any) -> Any:
+    """As views, which follow the points with no need to read their places."""
+    given = _numbers(*counts, **named)
+    pairs = [*zip_longest(given[::-1], input.shape[::-1], fillvalue=1)][::-1]
+    copies = input.reshape([m for _, n in pairs for m in (1, n)]).expand([*chain(*pairs)])
+    return copies.reshape([*map(math.prod, pairs)]).clone(memory_format=torch.contiguous_format)
+
+
+@rule("repeat_interleave")
+def repeat_interleave(input: Any, repeats: Any, dim: Any = None, *, output_size: Any = None) -> Any:
+    input, dim = (input.flatten(), 0) if dim is None else (input, dim)
+    (axis,) = axes_of(input.ndim, dim)
+    if isinstance(repeats, Tensor):
+        index = torch.repeat_interleave(repeats.expand(input.shape[axis]), output_size=output_size)
+        return input.index_select(axis, index)
+    counts = [repeats, *[1] * (-1 - axis)]
+    return repeat(input.unsqueeze(axis), counts).flatten(axis - 1, axis)
 
 
 def _masked(x: Any, mask: Tensor) -> Any:

@@ -22,7 +22,7 @@ from sigmatower.torch.jet.building import (
     total,
 )
 from sigmatower.torch.jet.registry import Section
-from sigmatower.torch.jet.tensor import Jet
+from sigmatower.torch.jet.tensor import Jet, constant
 from sigmatower.torch.rules.linear import counted, floating, running
 
 rule = Section(__name__)
@@ -100,7 +100,7 @@ def vector_norm(
     x, axes = floating(name, x, dtype), features(name, x, dim)
     if ord == 0:
         check_jump(f"{name} of order 0", x)
-        return x.ne(0).sum(axes, keepdim, dtype=x.dtype)
+        return constant(x.call, x.ne(0).sum(axes, keepdim, dtype=x.dtype))
     if ord % 2:
         x = elementwise(
             name, lambda z: functions.call(abs_, 0, z, name=f"{name} of order {ord}"), x

@@ -141,10 +141,18 @@ def mixes_points(net, t, weight, tolerance):
     """Whether an element depends on several points, so that its speed has a variance."""
     speeds = 1 + torch.rand(t.shape, generator=torch.Generator().manual_seed(2)).double()
     t = t.clone().requires_grad_()
-    with contextlib.suppress(RuntimeError):
-        a, b, c = (along(flat(net(t, weight)), t, speeds**k) for k in range(3))
+
+    def varies(slope):
+        a, b, c = (slope(speeds**k) for k in range(3))
         return bool(((a * c - b * b).abs() > tolerance * (1 + b * b)).any())
-    return False
+
+    def difference(s, h=STEP**2):
+        return (flat(net(t + h * s, weight)) - flat(net(t - h * s, weight))) / (2 * h)
+
+    with contextlib.suppress(RuntimeError):
+        if not varies(lambda s: along(flat(net(t, weight)), t, s)):
+            return False
+    return varies(difference)
 
 
 def judged(op, sample, layout):
@@ -153,7 +161,7 @@ def judged(op, sample, layout):
     try:
         net, t = curve(op, sample, layout)
         plain = net(t, weight)
-        if not flat(plain).numel():
+        if not 0 < flat(plain).numel() <= 4 * MOST_ELEMENTS:
             return None
     except Exception:  # torch itself does not take it
         return None
@@ -184,7 +192,7 @@ def misread(op, sample):
     weight, given = torch.ones((), dtype=torch.float64), 1 + len(sample.args)
     signatures = get_signature_for_torch_op(op.op) if inspect.isbuiltin(op.op) else None
     for names in dict.fromkeys(tuple(s.parameters)[:given] for s in signatures or ()):
-        for kept in range(given if len(names) == given else 0):
+        for kept in range(given if len(names) == given and "out" not in names else 0):
 
             def spelled(*args, names=names[kept:], kept=kept, **kwargs):
                 named = reversed([*zip(names, args[kept:], strict=True)])

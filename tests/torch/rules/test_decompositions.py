@@ -68,6 +68,16 @@ def test_a_weight_keeps_its_gradient_under_torch_func():
     assert_close(torch.func.grad(loss)(weight), torch.autograd.grad(loss(weight), weight)[0])
 
 
+def test_a_decomposition_is_exported():
+    class Residual(nn.GRUCell):
+        def forward(self, x):
+            return laplacian(super().forward, x)
+
+    module, x = Residual(2, 3).double(), points()
+    exported = torch.export.export(module, (points(seed=1),), strict=False).module()
+    assert_close(exported(x), module(x))
+
+
 def test_noise_is_drawn_once_for_all_channels():
     def net(x):
         torch.manual_seed(0)

@@ -40,7 +40,9 @@ def _entry(z: Jet, spec: ActivationSpec, **parameters: Any) -> Any:
 
 rule("elu")(lambda input, alpha=1.0: _entry(input, piecewise.ELU, alpha=alpha))
 rule("celu")(lambda input, alpha=1.0: _entry(input, piecewise.CELU, alpha=alpha))
-rule("hardshrink")(lambda input, lambd=0.5: _entry(input, piecewise.HARDSHRINK, lambd=lambd))
+rule("hardshrink")(
+    lambda input, lambd=0.5: _entry(input, piecewise.HARDSHRINK, lambd=max(lambd, 0))
+)
 rule("softshrink")(lambda input, lambd=0.5: _entry(input, piecewise.SOFTSHRINK, lambd=lambd))
 
 

@@ -107,18 +107,17 @@ class _Decomposing(TorchDispatchMode):
         # Autograd is on again in here, so that the weights get their gradients.
         with _C._ForceDispatchKeyGuard(*self._keys):
             given = _each(_StandIn, _JET, (args, kwargs or {}))
-            moving = _StandIn in types
-            result = self._apply(func, *given) if moving else func(*given[0], **given[1])
+            ours = _StandIn in types
+            result = self._apply(func, *given) if ours else func(*given[0], **given[1])
             if not func._schema.is_mutable:
                 return _each(Tensor, functools.partial(self._handed_back, func), result)
-            if moving and torch.Tag.inplace_view in func.tags and type(result) is Jet:
+            if ours and torch.Tag.inplace_view in func.tags and type(result) is Jet:
                 args[0].data = self._stand_in(result)
             return _each(Jet, self._stand_in, result)
 
     def _handed_back(self, func: OpOverload, x: Any) -> Any:
         """A new tensor becomes a jet, since torch may write one to it."""
-        plain = isinstance(x, Tensor) and type(x) is not Jet
-        if plain and x.is_floating_point() and x._base is None and not func.is_view:
+        if type(x) is not Jet and x.is_floating_point() and not func.is_view:
             x = constant(self.call, x) if x.device == self.call.device else x
         return self._stand_in(x) if type(x) is Jet else x
 
@@ -128,6 +127,8 @@ class _Decomposing(TorchDispatchMode):
         moving = [jet.node for jet in jets if type(jet.content) is Placed]
         if func.overloadpacket.__name__ in _COMPARISONS:
             self.compared += moving
+        if not (moving or func.is_view or func._schema.is_mutable):
+            return dispatch(func, args, kwargs)
         written = _written(func)
         read = {key: arg for key, arg in kwargs.items() if key not in written}
         out = [kwargs[key] for key in written]

@@ -162,12 +162,12 @@ def _put(name: str, input: Any, items: tuple[Any, ...], value: Any) -> Any:
     # `moved` gives a step that fuses, but it reads the places, and so would wait for a device.
     waits = not (_is_basic(items) or (like.is_cpu and is_static(*items)))
     if isinstance(plain := content_of(value), Tensor):
-        written = spread(plain)
+        new = spread(plain)
     elif waits and value.points == _passed_over(len(shape), points, items):
-        written = mapped(name, spread, value, points)
+        new = mapped(name, spread, value, points)
     else:
         return moved(name, lambda array, source: put(array.clone(), source), input, value)
-    return torch.where(spread(torch.ones((), dtype=torch.bool, device=like.device)), written, input)
+    return torch.where(spread(torch.ones((), dtype=torch.bool, device=like.device)), new, input)
 
 
 @rule(Tensor.copy_, aliasing=True)

@@ -132,6 +132,8 @@ def into(h):
     lambda h: h[:, None].to(memory_format=torch.channels_last).sin(),
     lambda h: torch.inverse(input=h + 3 * torch.eye(2)) * torch.linalg.inv(A=h - 3 * torch.eye(2)),
     lambda h: torch.Tensor.mul(h, 2),
+    lambda h: F.hardshrink(h, -0.5),
+    lambda h: h * torch.linalg.vector_norm(h.sin(), 0, (1, 2), True),
     lambda h: torch.where(input=h, other=h.sin(), condition=h > 0),
     lambda h: torch.polygamma(input=h + 2, n=2),
     lambda h: torch.sum(x=h, axis=1) * torch.multiply(x1=h, x2=h).mean(axis=2),
@@ -155,8 +157,8 @@ def test_a_result_in_whole_numbers_is_a_constant(function):
     )
 
 
-def test_roll_of_a_value_with_no_axes():
-    check(lambda x: x[0, 0].sin().roll(1), points(1), order=1)
+def test_roll_and_repeat_of_a_value_with_no_axes():
+    check(lambda x: x[0, 0].sin().roll(1).repeat(()).repeat(2), points(1), order=1)
 
 
 def test_several_results_are_written_to_out():

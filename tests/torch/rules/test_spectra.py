@@ -57,3 +57,12 @@ def test_almost_everywhere_allows_repeated_values():
         almost_everywhere=True,
     )
     assert got.tolist() == [4, 4, 4]
+
+
+@pytest.mark.parametrize("shape", [(0, 0), (0, 2), (2, 0)])
+def test_an_empty_matrix(shape):
+    def net(x):
+        a = (x[..., None] * x[:, None]).repeat(1, min(shape[0], 1), min(shape[1], 1))
+        return torch.linalg.svdvals(a).sum(1) + x[:, 0] ** 2
+
+    assert laplacian(net, points()).eq(2).all()

@@ -116,7 +116,7 @@ def cholesky(input: Any, upper: bool = False, *, check: bool = True) -> Any:
     check_square("cholesky", input)
     if check and input.is_cpu:
         torch.linalg.cholesky(input.value, upper=upper)
-    factor = input.like(matrices.cholesky((input.mT if upper else input).node))
+    factor = input.like(matrices.cholesky(matrices.transposed(input.node) if upper else input.node))
     return factor.mT if upper else factor
 
 

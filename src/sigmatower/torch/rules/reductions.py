@@ -45,17 +45,6 @@ rule("cumprod")(
 rule("logcumsumexp")(lambda input, dim: running("logcumsumexp", functions.logaddexp, input, dim))
 
 
-@rule(torch.vander)
-def vander(x: Any, N: int | None = None, increasing: bool = False) -> Any:
-    if N is None:
-        features("vander", x, -1)
-    powers = [x**k for k in range(x.shape[-1] if N is None else N)]
-    return torch.stack(powers if increasing else powers[::-1], -1)
-
-
-rule(torch.linalg.vander)(lambda x, N=None: vander(x, N, True))
-
-
 def _spread(name: str) -> Callable[..., Any]:
     def apply(
         input: Any,

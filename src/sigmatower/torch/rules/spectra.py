@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sigmatower.jets import graph, spectra
+from sigmatower.jets.matrices import transposed
 from sigmatower.torch.jet.building import apart
 from sigmatower.torch.jet.registry import Section
 from sigmatower.torch.jet.tensor import Jet
@@ -49,7 +50,7 @@ def _spectrum(
 def _eigh(name: str, matrix: Any, triangle: str, vectors: bool) -> list[Any]:
     check_square(name, matrix)
     values, start = torch.linalg.eigh(matrix.value.nan_to_num(0, 0, 0), triangle)
-    lower = matrix if triangle.upper() == "L" else matrix.mT
+    lower = matrix if triangle.upper() == "L" else matrix.like(transposed(matrix.node))
     return _spectrum(name, spectra.eigh, lower, values, start, vectors)
 
 
@@ -63,7 +64,8 @@ def _svd(name: str, matrix: Any, vectors: bool) -> list[Any]:
     values = torch.nn.functional.pad(values, (0, 1))  # a singular value turns back at 0
     if matrix.shape[-2] >= matrix.shape[-1]:
         return _spectrum(name, spectra.svd, matrix, values, vh.mT, vectors)
-    values, *sides = _spectrum(name, spectra.svd, matrix.mT, values, u, vectors)
+    tall = matrix.like(transposed(matrix.node))
+    values, *sides = _spectrum(name, spectra.svd, tall, values, u, vectors)
     return [values, *sides[::-1]]
 
 

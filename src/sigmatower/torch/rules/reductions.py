@@ -22,7 +22,7 @@ from sigmatower.torch.jet.building import (
     total,
 )
 from sigmatower.torch.jet.registry import Section
-from sigmatower.torch.jet.tensor import Jet
+from sigmatower.torch.jet.tensor import Jet, constant
 from sigmatower.torch.rules.linear import counted, floating, running
 
 rule = Section(__name__)
@@ -43,17 +43,6 @@ rule("cumprod")(
     lambda input, dim, *, dtype=None: running("cumprod", operator.mul, input, dim, dtype)
 )
 rule("logcumsumexp")(lambda input, dim: running("logcumsumexp", functions.logaddexp, input, dim))
-
-
-@rule(torch.vander)
-def vander(x: Any, N: int | None = None, increasing: bool = False) -> Any:
-    if N is None:
-        features("vander", x, -1)
-    powers = [x**k for k in range(x.shape[-1] if N is None else N)]
-    return torch.stack(powers if increasing else powers[::-1], -1)
-
-
-rule(torch.linalg.vander)(lambda x, N=None: vander(x, N, True))
 
 
 def _spread(name: str) -> Callable[..., Any]:
@@ -100,7 +89,7 @@ def vector_norm(
     x, axes = floating(name, x, dtype), features(name, x, dim)
     if ord == 0:
         check_jump(f"{name} of order 0", x)
-        return x.ne(0).sum(axes, keepdim, dtype=x.dtype)
+        return constant(x.call, x.ne(0).sum(axes, keepdim, dtype=x.dtype))
     if ord % 2:
         x = elementwise(
             name, lambda z: functions.call(abs_, 0, z, name=f"{name} of order {ord}"), x

@@ -20,8 +20,10 @@ from torch.nn import functional as F
 
 import sigmatower as st
 import sigmatower.torch as stt
+from benchmarks.architectures import mlp
 from benchmarks.peers import import_jax
 from benchmarks.timing import Call, hardware, print_table, race, some_of
+from sigmatower.torch.optim import weight_jacobian
 
 #: (feature, size, our call, the alternative, its call)
 Row = tuple[str, int, Call, str, Call]
@@ -189,6 +191,96 @@ def networks() -> Iterator[Row]:
             yield f"{ours.__name__}, a step", points, step(ours, net, x), "nested autograd", other
 
 
+def residuals() -> Iterator[Row]:
+    """Burgers' equation in separate x and t, through each way of asking for it."""
+    net, (dx, dt) = mlp(2, 40), st.partials(2)
+    weights = list(net.parameters())
+
+    def field(x: Tensor, t: Tensor) -> Tensor:
+        return net(torch.cat([x, t], 1))
+
+    def by_autograd(x: Tensor, t: Tensor) -> Tensor:
+        u_x, u_t = torch.autograd.grad((u := field(x, t)).sum(), (x, t), create_graph=True)
+        return u_t + u * u_x - 0.01 * torch.autograd.grad(u_x.sum(), x, create_graph=True)[0]
+
+    def by_tuple(x: Tensor, t: Tensor) -> Tensor:
+        u, u_x, linear = stt.derivatives(
+            field, (x.detach(), t.detach()), [1, dx, dt - 0.01 * dx**2]
+        )
+        return linear + u * u_x
+
+    def by_nesting(x: Tensor, t: Tensor) -> Tensor:
+        def flux(x: Tensor, t: Tensor) -> Tensor:
+            u, u_x = stt.derivatives(field, (x, t), [1, dx])
+            return torch.cat([u * u / 2 - 0.01 * u_x, u], 1)
+
+        return stt.divergence(flux, (x.detach(), t.detach()))
+
+    def step(residual: Callable[..., Tensor], xs: list[Tensor]) -> Call:
+        return lambda: residual(*xs).square().mean().backward(inputs=weights)
+
+    def accelerated(call: Call) -> Call:
+        def twenty() -> None:
+            with stt.accelerate():
+                for _ in range(20):
+                    call()
+
+        return twenty
+
+    for points in (61, 5003):
+        xs = [torch.rand(points, 1, requires_grad=True) for _ in range(2)]
+        plain = step(by_autograd, xs)
+        yield "a tuple, a step", points, step(by_tuple, xs), "nested autograd", plain
+        yield "a nested call, a step", points, step(by_nesting, xs), "nested autograd", plain
+        twenty = partial(lambda call: [call() for _ in range(20)], plain)
+        yield "accelerate, 20 steps", points, accelerated(plain), "nested autograd", twenty
+
+
+def jacobians() -> Iterator[Row]:
+    net = mlp(2, 20).double()
+    weights = {name: weight.detach() for name, weight in net.named_parameters()}
+
+    def at_a_point(weights: dict[str, Tensor], point: Tensor) -> Tensor:
+        function = partial(torch.func.functional_call, net, weights)
+        return torch.func.jacrev(torch.func.jacrev(function))(point)[0].trace()
+
+    for points in (61, 2003):
+        x = torch.rand(points, 2, dtype=torch.float64)
+        ours = partial(weight_jacobian, partial(stt.laplacian, net, x), list(net.parameters()))
+        theirs = partial(torch.vmap(torch.func.jacrev(at_a_point), (None, 0)), weights, x)
+        yield "weight_jacobian of a Laplacian", points, ours, "vmap(jacrev)", theirs
+
+
+def jax_networks() -> Iterator[Row]:
+    jax = import_jax()
+    from sigmatower.jax import laplacian
+
+    shapes = [(3, 40), (40, 40), (40, 40), (40, 1)]
+    weights = [jax.numpy.asarray(np.random.randn(*s) / s[0] ** 0.5, "float32") for s in shapes]
+
+    def network(weights: Any, point: Any) -> Any:
+        for weight in weights[:-1]:
+            point = jax.numpy.tanh(point @ weight)
+        return (point @ weights[-1])[0]
+
+    def nested_hessian(f: Any, x: Any) -> Any:
+        return jax.vmap(lambda point: jax.hessian(f)(point).trace())(x)
+
+    def step(operator: Any, x: Any) -> Call:
+        slopes = jax.jit(jax.grad(lambda w, x: (operator(partial(network, w), x) ** 2).mean()))
+        return lambda: jax.block_until_ready(slopes(weights, x))
+
+    for points in (61, 5003):
+        x = jax.numpy.asarray(np.random.rand(points, 3), "float32")
+        yield (
+            "laplacian, a step",
+            points,
+            step(laplacian, x),
+            "jax.hessian",
+            step(nested_hessian, x),
+        )
+
+
 def deepxde() -> Iterator[Row]:
     os.environ["DDE_BACKEND"] = "pytorch"
     import deepxde as dde
@@ -232,6 +324,9 @@ PARTS = {
     "jax": jax_arrays,
     "layers": layers,
     "networks": networks,
+    "residuals": residuals,
+    "jacobians": jacobians,
+    "jax-networks": jax_networks,
     "deepxde": deepxde,
     "command": command_line,
 }

@@ -100,6 +100,20 @@ def test_a_block_at_each_step_stops_too():
     assert recorded[0] and not recorded[-1]
 
 
+def test_results_that_are_used_after_the_block_share_a_pass():
+    def run():
+        net, x = mlp(width=32), points(8000, 2)
+        for _ in range(15):
+            with accelerate() as report:
+                g = d(net(x), x)
+                residuals = [d(g[:, i], x)[:, i] for i in range(2)]
+            sum(residual.square().mean() for residual in residuals).backward()
+            assert [(e.on_jets, e.detail[:10]) for e in report.entries] == [(True, "5 channels")]
+        return True
+
+    assert in_new_thread(run)
+
+
 def test_an_update_is_not_recorded_but_its_closure_is():
     class Spy(torch.optim.SGD):
         def step(self, closure):

@@ -92,7 +92,8 @@ class Pass:
                 continue
             inside = [p for p in call.parents if self._is_jet(p, node)]
             is_ready = all(p in inside or p not in derived for p in call.parents)
-            if inside and is_ready and node.layout.shape[: len(axes)] == axes:
+            is_per_point = node.layout.shape[: len(axes)] == axes
+            if inside and is_ready and is_per_point and self._is_blind(call):
                 self.calls[node] = call
 
     def _is_jet(self, parent: Node, node: Node) -> bool:

@@ -73,15 +73,17 @@ class Switch(threading.local):
         #: Those of the open blocks.
         self.reports: list[Report] = []
         self.is_wanted = True
-        self._idle_steps = self._idle_blocks = self._passes = 0
+        self._idle_steps = self._idle_blocks = 0
+        #: The passes on jets until the end of the last step, and of the last block.
+        self._passes = self._block_passes = 0
         self._hook: Any = None
         self._patches = contextlib.ExitStack()
-        self._is_patched = False
+        self._is_on = self._is_patched = False
 
     @contextlib.contextmanager
     def block(self, always: bool) -> Iterator[Report]:
         report = Report(self.reports[-1] if self.reports else None)
-        fewest, passes, is_outermost = self.mode.fewest, verdicts.passes, not self.reports
+        fewest, is_outermost = self.mode.fewest, not self.reports
         self.reports.append(report)
         try:
             if always:
@@ -90,7 +92,7 @@ class Switch(threading.local):
                 self.is_wanted, self._idle_steps, self.mode.calls = True, 0, 0
                 verdicts.forget()
             if is_outermost:
-                tape.is_open = True
+                tape.is_open, tape.late = True, []
                 self._patches.enter_context(_WATCHES.installed())
             self.turn(self.is_wanted)
             yield report
@@ -103,9 +105,9 @@ class Switch(threading.local):
                 tape.is_open = self._is_patched = False
                 tape.end_step()
                 verdicts.end_step()
-                self._idle_blocks = (
-                    0 if always or verdicts.passes > passes else self._idle_blocks + 1
-                )
+                has_gained = always or verdicts.passes > self._block_passes
+                self._block_passes = verdicts.passes
+                self._idle_blocks = 0 if has_gained else self._idle_blocks + 1
                 if self._idle_blocks == _IDLE_BLOCKS:
                     self.is_wanted = False
 
@@ -113,6 +115,9 @@ class Switch(threading.local):
         """Only call this outside any mode's `__torch_function__`, which puts the stack back."""
         if self._hook is not None:
             self._hook = self._hook.remove()
+        if on == self._is_on:
+            return
+        self._is_on = on
         if on and not self._is_patched:
             self._patches.enter_context(_DETOURS.installed())
             self._is_patched = True
@@ -171,7 +176,7 @@ def _turn_if_wanted(*_: Any) -> None:
 
 
 def _before_update(optimizer: Any, args: Any, kwargs: Any) -> Any:
-    if not _is_safe():
+    if not (switch.is_wanted or switch._is_on) or not _is_safe():
         return None
     switch.turn(False)
 
@@ -210,20 +215,18 @@ def _watch(stack: contextlib.ExitStack) -> None:
 
     def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
         if _is_safe() and torch._C._current_graph_task_id() < 0:
-            if kwargs.get("accumulate_grad"):
+            if not kwargs.get("accumulate_grad"):
+                switch.missed(args[3])
+            elif switch.is_wanted or tape.late:
                 tape.end_step(keeps_graph=args[1])
                 switch.review(1)
-            elif len(args) > 3:
-                switch.missed(args[3])
         return engine(outputs, *args, **kwargs)
 
     stack.enter_context(_replaced(torch.autograd, "_engine_run_backward", run_backward))
-    stack.enter_context(register_optimizer_step_pre_hook(_before_update))
-    stack.enter_context(register_optimizer_step_post_hook(_after_update))
 
 
 def _detour(stack: contextlib.ExitStack) -> None:
-    """The ways into torch that no mode sees."""
+    """The ways into torch that no mode sees, and the places to turn it on and off."""
     # Loading the compiler, as any optimiser does, takes note of these; it must see torch's own.
     _ = torch._dynamo
     base = torch._C.TensorBase
@@ -258,6 +261,8 @@ def _detour(stack: contextlib.ExitStack) -> None:
         if _is_innermost():
             _turn_if_wanted()
 
+    stack.enter_context(register_optimizer_step_pre_hook(_before_update))
+    stack.enter_context(register_optimizer_step_post_hook(_after_update))
     run_backward: Any = Tensor.backward
     stack.enter_context(_replaced(Tensor, "backward", functools.wraps(run_backward)(backward)))
     run_script = torch.jit.ScriptFunction.__call__

@@ -239,7 +239,8 @@ class Tape(threading.local):
         for ref in self.late:
             if (node := ref()) and node.value is not None:
                 node.call = None
-        self.late = []
+        # What leaves a block pending is computed together when any of it is first used.
+        self.late = [] if self.is_open else [ref for ref in self.late if (n := ref()) and n.call]
         for key, (node, _, _) in list(self._results.items()):
             if node.late or not self.is_open:
                 self._results.pop(key, None)

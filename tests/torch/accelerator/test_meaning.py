@@ -179,6 +179,36 @@ def hooks_and_retained_gradients():
 
 
 @program
+def hook_on_a_node_of_the_graph():
+    net, x = mlp(), points()
+    u = net(x)
+    u.grad_fn.register_prehook(lambda seeds: (2 * seeds[0],))
+    return d(u, x)
+
+
+@program
+def running_statistics():
+    norms = nn.BatchNorm1d(3), nn.InstanceNorm1d(3, track_running_stats=True)
+    net, x = nn.Sequential(nn.Conv1d(2, 3, 1), *norms).double(), points(4, 2, 5)
+    return trained(net(x).sin().sum(), net, x), list(net.buffers())
+
+
+@program
+def norms_of_zero_vectors():
+    net, x = mlp(), points()
+    x.data[0] = 0
+    inside = trained(d(net(x) * x.norm(dim=1, keepdim=True), x).square().mean(), x)[0]
+    nn.init.zeros_(net[-1].weight)
+    return inside, trained((d(net(x), x).norm(dim=1) - 1).square().mean(), net, x)
+
+
+@program
+def half_precision_on_the_way():
+    net, x = mlp(), points()
+    return d(net(x).half().double() ** 2, x)
+
+
+@program
 def hook_on_the_points():
     net, x = mlp(), points()
     x.register_hook(lambda seed: 3 * seed)

@@ -14,11 +14,11 @@ from sigmatower.torch.accelerator.tape import Call, Gradient, Node
 # For each number that a call gives: autograd sends it through memory, and jets keep it in cache.
 _NUMBER, _FUSED_NUMBER = 55, 12
 # For each call, whatever its size: autograd's for each pass, and ours for the tape and the jets.
-_CALL, _RECORDED_CALL, _START = 4e5, 1.6e6, 1.5e7
+_CALL, _RECORDED_CALL, _START = 4e5, 1.2e6, 1e7
 
 
-def pays(calls: Mapping[Node, Call | Gradient], channels: int) -> bool:
-    """For a training step through these calls."""
+def pays(calls: Mapping[Node, Call | Gradient], channels: int, recorded: int) -> bool:
+    """For a training step through these calls, which has so many `recorded` calls in all."""
     products = numbers = 0
     passes = 1
     for node, call in calls.items():
@@ -31,4 +31,4 @@ def pays(calls: Mapping[Node, Call | Gradient], channels: int) -> bool:
     layers = sum(isinstance(call, Call) and call.products > 0 for call in calls.values())
     autograd = passes * ((products + _NUMBER * numbers) / speed + 2 * layers * _CALL)
     jets = channels * (products + _FUSED_NUMBER * numbers) / speed
-    return jets + _RECORDED_CALL * len(calls) + _START < autograd
+    return jets + _RECORDED_CALL * max(recorded, len(calls)) + _START < autograd

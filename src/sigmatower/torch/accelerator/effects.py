@@ -1,4 +1,4 @@
-"""What a torch function does with arguments of given layouts, found by running it once on zeros.
+"""What a torch function does with arguments of given layouts, found by trying it on stand-ins.
 
 The operators that it reaches say whether it writes, draws random numbers or reads its data. So
 there is no list of functions to keep, and what torch would refuse is refused on the user's line.
@@ -127,12 +127,14 @@ def _rehearse(
         func, torch.ScriptMethod
     ):
         return None
-    given = [_zeros(layout) for layout in layouts]
+    given = [_stand_in(layout, i) for i, layout in enumerate(layouts)]
+    before = [tensor.detach().clone() for tensor in given]
     versions = [tensor._version for tensor in given]
     args, kwargs = substituted(args, kwargs, Tensor, given)
     with _Watcher() as watcher:  # type: ignore[no-untyped-call]
         result = func(*args, **kwargs)
-    written = [i for i, tensor in enumerate(given) if tensor._version != versions[i]]
+    # Batch normalisation updates its statistics without telling, so the numbers are compared too.
+    written = [i for i, t in enumerate(given) if t._version != versions[i] or not t.equal(before[i])]
     writes, is_statement = written == [0], result is None
     if written and not (writes and (is_statement or result is given[0])):
         return None
@@ -163,12 +165,13 @@ def _rehearse(
     )
 
 
-def _zeros(layout: Layout) -> Tensor:
+def _stand_in(layout: Layout, place: int) -> Tensor:
     """Not a leaf, so that it may be written to. Its elements may overlap, as after `expand`."""
     extent = 1 + sum(
         max(n - 1, 0) * step for n, step in zip(layout.shape, layout.stride, strict=True)
     )
-    memory = torch.zeros(extent, dtype=layout.dtype, device=layout.device)
+    value = 1 / (2 + place) if layout.dtype.is_floating_point else 0
+    memory = torch.full((extent,), value, dtype=layout.dtype, device=layout.device)
     return (
         memory.requires_grad_(layout.requires_grad).clone().as_strided(layout.shape, layout.stride)
     )

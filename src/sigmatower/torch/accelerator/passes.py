@@ -1,6 +1,7 @@
 """One run of a network on jets, for all the gradients that are taken through it."""
 
 import functools
+import math
 import re
 import textwrap
 from collections import OrderedDict
@@ -36,6 +37,10 @@ _BLIND = {
 }
 _BLIND |= {"add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv", "hstack", "concat"}
 _BLIND |= {"setitem"}
+# At zero these have no derivative, and autograd chooses one. Jets take them only where they must.
+_CONES = {"norm", "linalg_norm", "linalg_vector_norm", "normalize", "std", "atan2", "arctan2"}
+_CONES |= {"hypot", "dist", "cdist", "pairwise_distance", "cosine_similarity"}
+_HALVES = torch.float16, torch.bfloat16
 _TRACES: OrderedDict[Hashable, tuple[Trace, str]] = OrderedDict()
 _MOST_TRACES = 32
 # What reverse mode costs, in channels.
@@ -90,6 +95,8 @@ class Pass:
                 derived.add(node)
             if node in self.calls or isinstance(call, Gradient) or call.products:
                 continue
+            if _name(call) in _CONES or node.layout.dtype in _HALVES:
+                continue
             inside = [p for p in call.parents if self._is_jet(p, node)]
             is_ready = all(p in inside or p not in derived for p in call.parents)
             is_per_point = node.layout.shape[: len(axes)] == axes
@@ -103,6 +110,8 @@ class Pass:
         )
 
     def check(self) -> None:
+        if any(node.layout.dtype in _HALVES for node in self.required):
+            raise Refusal("a value on the way has half precision")
         if not self.calls.keys().isdisjoint(self.variables):
             raise Refusal("it is taken in tensors of which one is made from another")
         if any(x.layout.shape[: len(self.axes)] != self.axes for x in self.variables):
@@ -136,6 +145,8 @@ class Pass:
         except Exception as error:
             # What follows the semicolon is advice to a caller of `derivatives`.
             raise Refusal(re.split("[;\n]", str(error))[0] or type(error).__name__) from None
+        if not all(math.isfinite(result.detach().sum()) for result in results.values()):
+            raise Refusal("jets gave a value that is not finite, as at the norm of a zero vector")
         self.note(True, outcome)
         return results
 
@@ -174,7 +185,7 @@ class Pass:
         def accept(_: Any, plan: Plan) -> None:
             nonlocal outcome
             size = _REVERSE_PASSES if plan.in_reverse else len(plan.channels.basis)
-            if not self._is_always and not pays(self.required, size):
+            if not self._is_always and not pays(self.required, size, len(self.needed)):
                 raise Refusal(f"it is faster here than {size} channels would be")
             outcome = (
                 "first derivatives by reverse mode"

@@ -48,8 +48,8 @@ _MODELLED |= {getattr(Tensor, f"{name}_as"): 1 for name in ("type", "view", "res
 _MODELLED[Tensor.to] = 1
 _OUT_OF_PLACE = {getattr(Tensor, f"{n}_"): getattr(Tensor, n) for n in ("add", "sub", "mul", "div")}
 _NO_EDGES: frozenset[Any] = frozenset()
-_WATCHING = {Tensor.register_hook, Tensor.retain_grad}
-WATCHED = "a hook or retain_grad waits for a gradient on the way"
+_WATCHING = {Tensor.register_hook, Tensor.retain_grad, vars(torch._C.TensorBase)["grad_fn"].__get__}
+WATCHED = "a value on the way has a hook or retain_grad, or its grad_fn was read"
 _DEFAULT = vars(Tensor)["__torch_function__"].__func__
 # A program that never ends a step must not fill the memory with copies of its weights.
 _LONGEST_TAPE = 20_000
@@ -295,7 +295,7 @@ def alias(tensor: Tensor) -> Tensor:
 def _watch(tensor: Tensor, func: Any) -> None:
     """Make the gradient of all that comes from a tensor pass through it."""
     with DisableTorchFunction():
-        if tensor.is_leaf and func is Tensor.retain_grad:
+        if tensor.is_leaf and func is not Tensor.register_hook:
             return
         node = next(iter(pending_nodes([tensor])), None) or tape.recall(tensor)
     if node is not None:

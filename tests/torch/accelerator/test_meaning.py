@@ -197,7 +197,7 @@ def running_statistics():
 def norms_of_zero_vectors():
     net, x = mlp(), points()
     x.data[0] = 0
-    inside = trained(d(net(x) * x.norm(dim=1, keepdim=True), x).square().mean(), x)[0]
+    inside = d(net(x) * x.norm(dim=1, keepdim=True), x).detach()
     nn.init.zeros_(net[-1].weight)
     return inside, trained((d(net(x), x).norm(dim=1) - 1).square().mean(), net, x)
 

@@ -134,7 +134,9 @@ def _rehearse(
     with _Watcher() as watcher:  # type: ignore[no-untyped-call]
         result = func(*args, **kwargs)
     # Batch normalisation updates its statistics without telling, so the numbers are compared too.
-    written = [i for i, t in enumerate(given) if t._version != versions[i] or not t.equal(before[i])]
+    written = [
+        i for i, t in enumerate(given) if t._version != versions[i] or not t.equal(before[i])
+    ]
     writes, is_statement = written == [0], result is None
     if written and not (writes and (is_statement or result is given[0])):
         return None

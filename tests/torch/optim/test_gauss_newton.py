@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from sigmatower.torch import laplacian
+from sigmatower.torch import accelerate, laplacian
 from sigmatower.torch.optim import GaussNewton
 from tests.torch.optim.closures import FAST, GENERAL, Case, flat, loss_of, mlp
 
@@ -245,6 +245,27 @@ def test_groups_frozen_and_unused_parameters():
     groups = [{"params": problem.net.parameters()}, {"params": [unused]}]
     assert GaussNewton(groups).step(problem) > loss_of(problem)
     assert torch.equal(problem.net[0].weight, frozen) and unused.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("around", ["closure", "loop"])
+def test_accelerate_changes_no_step(around, caplog):
+    caplog.set_level("INFO", "sigmatower")
+
+    def train(case, wrap=lambda closure: closure):
+        optimiser = GaussNewton(case.parameters())
+        for _ in range(3):
+            optimiser.step(wrap(lambda: FAST["nested_autograd"](case)))
+        return list(case.parameters())
+
+    expected = train(Case())
+    if around == "closure":
+        found = train(Case(), accelerate(always=True))
+    else:
+        with accelerate(always=True) as report:
+            found = train(Case())
+        assert any(entry.on_jets for entry in report.entries)
+    assert_close(found, expected)
+    assert not caplog.messages
 
 
 def test_no_graph_outlives_its_step():

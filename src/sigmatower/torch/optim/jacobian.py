@@ -72,7 +72,7 @@ class Jacobian:
                 block = out[:, start - rows.start : stop - rows.start]
                 pieces.append((part, block, own, v[own].to(out.dtype), part.gradient(v)))
         # A residual that cancels to rounding, as a periodic pair can, is judged beside the others.
-        floor = 1e-2 * sum(expected.norm() for *_, expected in pieces)
+        floor = 1e-2 * sum(expected.norm().nan_to_num(0, 0) for *_, expected in pieces)
         for part, block, own, v, expected in pieces:
             if not expected.isfinite().all():
                 block[~expected.isfinite()] = math.nan

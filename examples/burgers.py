@@ -3,6 +3,8 @@
 u_t + u·u_x = (0.01/π)·u_xx, u(0, x) = -sin πx, u(t, ±1) = 0.
 """
 
+import itertools
+
 import torch
 from training import minimise, mlp, relative_error, report, start
 
@@ -10,7 +12,7 @@ import sigmatower as st
 from sigmatower.torch import derivatives
 
 NU = 0.01 / torch.pi
-POINTS = 8000
+POINTS = 2500  # at first; each round has a tenth more, up to six times as many
 PUBLISHED = 6.7e-4  # Raissi, Perdikaris and Karniadakis (2019)
 
 dt, dx = st.partials(2)
@@ -40,9 +42,9 @@ def cole_hopf(tx):
 
 
 def main():
-    flags = start(__doc__, steps=16000, plot="burgers.png", nested="use nested autograd instead")
+    flags = start(__doc__, steps=100, plot="burgers.png", nested="use nested autograd instead")
     equation = nested_residual if flags.nested else residual
-    net = mlp(2, 16, 16, 16, 16, 1)
+    net = mlp(2, 16, 16, 16, 16, 16, 1)
     with torch.no_grad():
         net[0].weight[:, 1] *= 10  # start with features that are steep in x
 
@@ -50,23 +52,26 @@ def main():
         t, x = tx[:, :1], tx[:, 1:]
         return t * (1 - x * x) * net(tx) - torch.sin(torch.pi * x)
 
-    def loss(tx):
-        return equation(u, tx).square().mean()
+    rounds = itertools.count()
 
     @torch.no_grad()
     def sample():  # half of the points go where the residual is large
-        tx = torch.rand(20 * POINTS, 2) * torch.tensor([1, 2]) - torch.tensor([0, 1])
+        count = int(POINTS * 1.1 ** min(next(rounds), 19))
+        tx = torch.rand(8 * count, 2) * torch.tensor([1, 2]) - torch.tensor([0, 1])
         size = equation(u, tx).abs().flatten()
-        return tx[torch.multinomial(size + size.mean(), POINTS)]
+        return tx[torch.multinomial(size + size.mean(), count)]
 
     t, x = torch.linspace(0, 0.99, 100), torch.linspace(-1, 1, 256)
     grid = torch.cartesian_prod(t, x)
     reference = cole_hopf(grid)
-    history = minimise(
-        loss, net.parameters(), sample, lambda: relative_error(u(grid), reference), flags.steps
-    )
-    if times := [seconds for seconds, error in history if error < PUBLISHED]:
-        print(f"first below {PUBLISHED:.1e} after {times[0]:.1f} s of training")
+
+    def error():
+        return relative_error(u(grid), reference)
+
+    history = minimise(lambda tx: equation(u, tx), net.parameters(), sample, error, flags.steps)
+    for level in (PUBLISHED, 1e-6):
+        if times := [seconds for seconds, error in history if error < level]:
+            print(f"first below {level:.1e} after {times[0]:.1f} s of training")
     report(flags.plot, history, {"t": t, "x": x}, u(grid), reference, "u")
 
 

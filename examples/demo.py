@@ -26,7 +26,7 @@ def show_tower(path):
 
 
 def main():
-    flags = start(__doc__, steps=2000, plot="demo.png")
+    flags = start(__doc__, steps=60, plot="demo.png")
     show_tower(flags.plot.with_name("tower.png"))
 
     print("Solving Δu + 16u = f on a square:")
@@ -36,18 +36,20 @@ def main():
     def u(xy):  # zero on the border, whatever the weights
         return (1 - xy[:, :1] ** 2) * (1 - xy[:, 1:] ** 2) * net(xy)
 
-    def loss(xy):
+    def residual(xy):
         (left,) = derivatives(u, xy, [dx**2 + dy**2 + 16])
-        return (left - (16 - 5 * torch.pi**2) * exact(xy)).square().mean()
+        return left - (16 - 5 * torch.pi**2) * exact(xy)
 
     def sample():
         return 2 * torch.rand(2000, 2) - 1
 
     side = torch.linspace(-1, 1, 101)
     grid = torch.cartesian_prod(side, side)
-    history = minimise(
-        loss, net.parameters(), sample, lambda: relative_error(u(grid), exact(grid)), flags.steps
-    )
+
+    def error():
+        return relative_error(u(grid), exact(grid))
+
+    history = minimise(residual, net.parameters(), sample, error, flags.steps)
     report(flags.plot, history, {"x": side, "y": side}, u(grid), exact(grid), "u")
 
 

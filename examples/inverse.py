@@ -31,7 +31,7 @@ def sample():
 
 
 def main():
-    flags = start(__doc__, steps=1000, plot="inverse.png")
+    flags = start(__doc__, steps=24, plot="inverse.png")
     sensors = sample()
     measured = solitons(sensors)
     measured += 0.01 * measured.std() * torch.randn_like(measured)
@@ -40,17 +40,17 @@ def main():
     log_beta = nn.Parameter(torch.tensor(0.1).log())
     dt, dx = st.partials(2)
 
-    def loss(tx):
+    def residuals(tx):
         operators = [1, dx, dt + log_beta.exp() * dx**3]
         u, u_x, linear = derivatives(net, torch.cat([sensors, tx]), operators)
         misfit = u[: len(sensors)] - measured
-        return misfit.square().mean() + 0.1 * (linear + u * u_x).square().mean()
+        return misfit, 0.3 * (linear + u * u_x)
 
     side = torch.linspace(-1, 1, 101)
     grid = torch.cartesian_prod(side, side)
     reference, parameters = solitons(grid), [*net.parameters(), log_beta]
     history = minimise(
-        loss, parameters, sample, lambda: relative_error(net(grid), reference), flags.steps
+        residuals, parameters, sample, lambda: relative_error(net(grid), reference), flags.steps
     )
     beta = log_beta.exp().item()
     print(f"beta: {beta:.6f}, true value {BETA}, relative error {abs(beta / BETA - 1):.2e}")

@@ -15,7 +15,7 @@ import sigmatower as st
 from sigmatower.torch import derivatives
 
 NU = 1 / 40
-INSIDE, BORDER = 2000, 400
+INSIDE, BORDER = 1000, 400
 
 
 def exact(xy):
@@ -35,20 +35,20 @@ def sample():
 
 
 def main():
-    flags = start(__doc__, steps=4000, plot="kovasznay.png")
+    flags = start(__doc__, steps=120, plot="kovasznay.png")
     net = mlp(2, 20, 20, 20, 2)
     dx, dy = st.partials(2)
     viscous = NU * (dx**2 + dy**2)
     operators = [dx, dy, dx**2, dx * dy, dy**2, viscous * dx, viscous * dy]
 
-    def loss(xy):
+    def residuals(xy):
         psi, p = torch.stack(derivatives(net, xy, operators)).unbind(2)
         psi_x, psi_y, psi_xx, psi_xy, psi_yy, viscous_x, viscous_y = psi
         (u, v), (p_x, p_y) = (psi_y, -psi_x), p[:2]
         along_x = u * psi_xy + v * psi_yy + p_x - viscous_y
         along_y = -u * psi_xx - v * psi_xy + p_y + viscous_x
         border = torch.stack([u, v], 1)[:BORDER] - exact(xy[:BORDER])[:, :2]
-        return (along_x**2 + along_y**2).mean() + 10 * border.square().mean()
+        return along_x, along_y, 3 * border
 
     def flow(xy):
         value, d_x, d_y = derivatives(net, xy, [1, dx, dy])
@@ -60,7 +60,7 @@ def main():
     x, y = torch.linspace(-0.5, 1, 101), torch.linspace(-0.5, 1.5, 101)
     grid = torch.cartesian_prod(x, y)
     reference = exact(grid)
-    history = minimise(loss, net.parameters(), sample, error, flags.steps)
+    history = minimise(residuals, net.parameters(), sample, error, flags.steps)
 
     found = flow(grid).detach()
     pressures = (each[:, 2] - each[:, 2].mean() for each in (found, reference))

@@ -25,7 +25,7 @@ def galerkin(side, modes=16):
 
 
 def main():
-    flags = start(__doc__, steps=4000, plot="plate.png")
+    flags = start(__doc__, steps=100, plot="plate.png")
     net = mlp(2, 20, 20, 20, 1)
 
     def bubble(xy):
@@ -34,8 +34,8 @@ def main():
     def w(xy):  # clamped, whatever the weights
         return bubble(xy) ** 2 * net(xy) / 50
 
-    def loss(xy):  # fades towards the corners, where the fourth derivatives are singular
-        return (bubble(xy) * (laplacian(w, xy, power=2) - 1)).square().mean()
+    def residual(xy):  # fades towards the corners, where the fourth derivatives are singular
+        return bubble(xy) * (laplacian(w, xy, power=2) - 1)
 
     def sample():
         return 2 * torch.rand(2000, 2) - 1
@@ -43,7 +43,7 @@ def main():
     side = torch.linspace(-1, 1, 101)
     grid, reference = torch.cartesian_prod(side, side), galerkin(side).reshape(-1, 1)
     history = minimise(
-        loss, net.parameters(), sample, lambda: relative_error(w(grid), reference), flags.steps
+        residual, net.parameters(), sample, lambda: relative_error(w(grid), reference), flags.steps
     )
     report(flags.plot, history, {"x": side, "y": side}, w(grid), reference, "deflection")
 

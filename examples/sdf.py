@@ -42,7 +42,7 @@ def curvatures(field, xyz):
 
 
 def main():
-    flags = start(__doc__, steps=6000, plot="sdf.png")
+    flags = start(__doc__, steps=120, plot="sdf.png")
     cloud, normals = torus(2 * torch.pi * torch.rand(1000, 2))
     net = mlp(3, 20, 20, 20, 1)
     operators = [1, *st.partials(3)]
@@ -50,11 +50,10 @@ def main():
     def sample():  # near the surface: the distance has kinks on the axis and inside the tube
         return cloud.repeat(3, 1) + 0.1 * (2 * torch.rand(3 * len(cloud), 3) - 1)
 
-    def loss(xyz):
+    def residuals(xyz):
         f, *slopes = derivatives(net, torch.cat([cloud, xyz]), operators)
         slope, count = torch.cat(slopes, 1), len(cloud)
-        fit = 100 * f[:count].square().mean() + (slope[:count] - normals).square().mean()
-        return fit + (slope.norm(dim=1) - 1).square().mean()
+        return 10 * f[:count], slope[:count] - normals, slope[count:].norm(dim=1) - 1
 
     turn = torch.linspace(-torch.pi, torch.pi, 101)
     angles = torch.cartesian_prod(turn, turn)
@@ -63,7 +62,7 @@ def main():
     def error():
         return relative_error(curvatures(net, surface)[1], gaussian)
 
-    history = minimise(loss, net.parameters(), sample, error, flags.steps)
+    history = minimise(residuals, net.parameters(), sample, error, flags.steps)
 
     with torch.no_grad():
         near, (found_mean, found_gaussian) = sample(), curvatures(net, surface)

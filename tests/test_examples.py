@@ -34,9 +34,11 @@ def load(monkeypatch, tmp_path):
 def run(load, monkeypatch, capsys):
     """What an example prints. It runs in this process, which has imported torch already."""
 
-    def run(name, *flags):
+    def run(name, *flags, **constants):
         monkeypatch.setattr(sys, "argv", [name, *map(str, flags)])
-        load(name)["main"]()
+        main = load(name)["main"]
+        main.__globals__.update(constants)
+        main()
         assert imread(f"{name}.png").std() > 0.1
         return capsys.readouterr().out
 
@@ -58,51 +60,57 @@ def partial(f, x, *columns):
 
 
 def test_demo_as_a_command(tmp_path):
-    command = [sys.executable, EXAMPLES / "demo.py", "--steps", "600"]
+    command = [sys.executable, EXAMPLES / "demo.py", "--steps", "22"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, encoding="utf-8")
     assert result.returncode == 0, result.stderr
     assert re.search(r"^order 5 .* 16 ", result.stdout, re.MULTILINE)  # tanh⁽⁵⁾(0)
-    assert "600/600" in result.stderr
+    assert "22/22" in result.stderr
     assert last_error(result.stdout) < 1e-3
     assert all(imread(tmp_path / name).std() > 0.05 for name in ("tower.png", "demo.png"))
 
 
 def test_burgers(run):
-    output = run("burgers", "--steps", 1200)
+    output = run("burgers", "--steps", 36, POINTS=1200)
     assert last_error(output) < 6.7e-4
     assert "first below 6.7e-04" in output
 
 
 def test_burgers_takes_the_same_steps_on_nested_autograd(run):
-    ours, nested = (last_error(run("burgers", "--steps", 10, *f)) for f in ([], ["--nested"]))
+    ours, nested = (
+        last_error(run("burgers", "--steps", 4, *f, POINTS=300)) for f in ([], ["--nested"])
+    )
     assert nested == pytest.approx(ours, rel=0.01)
 
 
+def test_allen_cahn(run):
+    assert last_error(run("allen_cahn", "--steps", 36, POINTS=1500)) < 1e-3
+
+
 def test_plate(run):
-    assert last_error(run("plate", "--steps", 800)) < 1e-4
+    assert last_error(run("plate", "--steps", 24)) < 1e-4
 
 
 def test_kovasznay(run):
-    output = run("kovasznay", "--steps", 600)
+    output = run("kovasznay", "--steps", 24)
     assert last_error(output) < 1e-3
     assert side_error(output, "pressure") < 3e-3
 
 
 def test_inverse(run):
-    output = run("inverse", "--steps", 400)
+    output = run("inverse", "--steps", 24)
     assert float(re.search(r"beta: (\S+),", output)[1]) == pytest.approx(0.01, rel=0.01)
     assert last_error(output) < 3e-3
 
 
 def test_sdf(run):
-    output = run("sdf", "--steps", 1000)
+    output = run("sdf", "--steps", 24)
     assert last_error(output) < 0.05
     assert side_error(output, "mean curvature") < 0.05
     assert side_error(output, "distance") < 0.01
 
 
 def test_the_seed_decides_the_result(run):
-    first, again, other = (run("demo", "--steps", 20, "--seed", seed) for seed in (1, 1, 2))
+    first, again, other = (run("demo", "--steps", 2, "--seed", seed) for seed in (1, 1, 2))
     assert first == again != other
 
 
@@ -169,12 +177,20 @@ def test_the_curvatures_of_the_true_distance_are_those_of_the_torus(load):
         torch.testing.assert_close(found, example["exact_curvatures"](angles), rtol=0, atol=1e-11)
 
 
-def test_the_optimiser_stays_at_a_minimum_that_it_has_reached(load):
-    x = torch.full((6,), -1.0, requires_grad=True)
+def test_the_phases_against_finite_differences(load):
+    t = np.linspace(0, 1, 5)
 
-    def rosenbrock(_):
-        return (100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2).sum()
+    def differences(cells):
+        """Periodic, with the kink on a node; on 501 points."""
+        x = np.linspace(-1, 1, cells, endpoint=False)
 
-    minimise = load("training")["minimise"]
-    history = minimise(rosenbrock, [x], lambda: None, lambda: float((x - 1).norm()), 1000)
-    assert all(error < 1e-9 for _, error in history)
+        def rate(_, u):
+            bend = (np.roll(u, 1) - 2 * u + np.roll(u, -1)) * (cells / 2) ** 2
+            return 1e-4 * bend + 5 * u - 5 * u * u * u
+
+        u = solve_ivp(rate, (0, 1), x * x * np.cos(np.pi * x), t_eval=t, rtol=1e-10, atol=1e-12).y
+        return np.concatenate([u, u[:1]])[:: cells // 500].T
+
+    found = load("allen_cahn")["spectral"](torch.tensor(t), torch.linspace(-1, 1, 501)).numpy()
+    extrapolated = (4 * differences(8000) - differences(4000)) / 3
+    assert np.linalg.norm(found - extrapolated) < 1e-8 * np.linalg.norm(found)

@@ -2,10 +2,11 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from sigmatower.kernels.chain import Apply, Chain, Gather, Linear, Slot, Step
+from sigmatower.kernels.contraction import Contraction, Side, contraction
 from sigmatower.kernels.layout import Shape
 from sigmatower.kernels.selections import Box, Selection, select
 from sigmatower.program.programs import Program, careful
@@ -13,6 +14,9 @@ from sigmatower.program.programs import Program, careful
 
 class Library(Protocol):
     """What differs between libraries. Their arrays also have `reshape`, `sum` and slicing."""
+
+    #: a·b, and whether the chain is singular. None if its compiler fuses a product into a sum.
+    matmul: Callable[[Any, Any, bool], Any] | None
 
     def apply(self, program: Program, operands: Sequence[Any], dtype: str) -> Any:
         """The one result of a program, in this dtype."""
@@ -98,6 +102,8 @@ def _apply(
         _shaped(x, shape_of(slot, rows)[:-1] + shape) if x.ndim or slot.per_row or slot.size else x
         for x, slot, shape in zip(inputs, slots, op.shapes, strict=True)
     ]
+    if op.axes and library.matmul and (parted := contraction(op)):
+        return _contract(parted, singular, slots, operands, output, rows, library)
     result = library.apply(careful(op.program) if singular else op.program, operands, output.dtype)
     if not op.axes:
         return result
@@ -109,6 +115,32 @@ def _apply(
     if all(result.shape[axis] for axis in axes):
         return library.largest(result, axes)
     return library.zeros(shape_of(output, rows), output.dtype) - math.inf
+
+
+def _contract(
+    parted: Contraction,
+    singular: bool,
+    slots: Sequence[Slot],
+    operands: Sequence[Any],
+    output: Slot,
+    rows: int,
+    library: Any,
+) -> Any:
+    def apply(program: Program, operands: Sequence[Any]) -> Any:
+        return library.apply(careful(program) if singular else program, operands, output.dtype)
+
+    def permuted(x: Any, order: Shape) -> Any:
+        front = x.ndim - len(order)
+        return library.permute(x, (*range(front), *(front + axis for axis in order)))
+
+    def matrices(side: Side) -> Any:
+        x = permuted(apply(side.program, [operands[i] for i in side.inputs]), side.order)
+        count = rows if any(slots[i].per_row for i in side.inputs) else 1
+        return x.reshape((x.shape[0], *[count] * output.per_row, *side.shape))
+
+    products = library.matmul(matrices(parted.left), matrices(parted.right), singular)
+    result = apply(parted.total, [products])
+    return permuted(result.reshape(shape_of(output, rows)[:-1] + parted.shape), parted.order)
 
 
 def _linear(

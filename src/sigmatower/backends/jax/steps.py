@@ -69,6 +69,8 @@ def _product(x: jax.Array, weight: jax.Array) -> jax.Array:
 
 
 class _Xla:
+    matmul: Any = None
+
     def apply(self, program: Program, arrays: Sequence[Any], dtype: str) -> Any:
         pairs = zip(arrays, program.sizes, strict=True)
         flat = [x for array, size in pairs for x in (_apart(array) if size else [array])]

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,12 +37,21 @@ def in_forward_mode() -> bool:
     return bool(forward_ad._current_level >= 0)
 
 
-def _linear(x: Tensor, weight: Tensor) -> Tensor:
+def _product(multiply: Callable[..., Tensor], x: Tensor, y: Tensor) -> Tensor:
     """In the chain's own dtype, even under autocast."""
     if not torch._C._is_any_autocast_enabled() or x.is_meta:
-        return torch.nn.functional.linear(x, weight)
+        return multiply(x, y)
     with torch.autocast(x.device.type, enabled=False):
-        return torch.nn.functional.linear(x, weight)
+        return multiply(x, y)
+
+
+_linear = functools.partial(_product, torch.nn.functional.linear)
+_matmul = functools.partial(_product, torch.matmul)
+
+
+def _where_used(x: Tensor, gradient: Tensor, axis: int) -> Tensor:
+    """Finite values stay, since the result may be differentiated in a gradient of zero."""
+    return torch.where(gradient.any(axis, keepdim=True), x, x.nan_to_num(0, 0, 0))
 
 
 class _CarefulLinear(torch.autograd.Function):
@@ -64,13 +73,35 @@ class _CarefulLinear(torch.autograd.Function):
         of_x = _linear(gradient, weight.T) if ctx.needs_input_grad[0] else None
         if not ctx.needs_input_grad[1]:
             return of_x, None
-        # Finite values stay, since the result may be differentiated in a gradient of zero.
-        x = torch.where(gradient.any(-1, keepdim=True), x, x.nan_to_num(0, 0, 0))
+        x = _where_used(x, gradient, -1)
         runs = math.prod(x.shape[:-1])
         return of_x, _linear(*(y.reshape(runs, y.shape[-1]).T for y in (gradient, x)))
 
 
+class _CarefulMatmul(_CarefulLinear):
+    """The same for the rows of the first matrix and the columns of the second."""
+
+    @staticmethod
+    def forward(a: Tensor, b: Tensor) -> Tensor:
+        return _matmul(a, b)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        a, b = ctx.saved_tensors
+        return (
+            _matmul(gradient, _where_used(b, gradient, -2).mT).sum_to_size(a.shape),
+            _matmul(_where_used(a, gradient, -1).mT, gradient).sum_to_size(b.shape),
+        )
+
+
+def _multiply(a: Tensor, b: Tensor, singular: bool) -> Any:
+    careful = singular and torch.is_grad_enabled() and not in_forward_mode()
+    return (_CarefulMatmul.apply if careful else _matmul)(a, b)
+
+
 class _Torch:
+    matmul: Any = staticmethod(_multiply)
+
     def __init__(self, device: torch.device, indices: Mapping[Selection, Tensor]) -> None:
         self.device, self._indices = device, indices
 

@@ -100,7 +100,9 @@ def _pairs(program: Program, left: Sequence[int], right: Sequence[int]) -> list[
 
     for value in in_order(program.values):
         args = value.args
-        reads[value] = {value.data[0]} if value.op == "operand" else set().union(*map(reads.get, args))
+        reads[value] = (
+            {value.data[0]} if value.op == "operand" else {i for x in args for i in reads[x]}
+        )
         if reads[value].issubset(left) or reads[value].issubset(right):
             continue
         match value.op:

@@ -193,6 +193,35 @@ def test_a_change_to_the_network_takes_effect():
         compiled.check(net, x, leaves=[net.layers[0].weight])
 
 
+def test_a_factor_in_the_network_may_change_at_every_step():
+    net, x = network("siren"), points(5, 2)
+    compiled = Compiled(lambda x: laplacian(net, x))
+    for step in range(12):
+        net.omega = 1.5 + step
+        compiled.check(x, leaves=net.parameters())
+    assert len(compiled.graphs) == 2
+
+
+def test_a_network_that_is_called_twice_runs_once():
+    once = Compiled(lambda x: laplacian(NET, x))
+    once.check(points(5, 2))
+    twice = Compiled(lambda x: laplacian(lambda z: NET(z) * NET(z), x))
+    twice.check(points(5, 2))
+    assert once.graphs == twice.graphs
+
+
+@pytest.mark.parametrize("change", [lambda w: w.mul_(2), lambda w: w.data.mul_(2)])
+def test_a_weight_that_changes_between_two_uses(change):
+    weight, x = torch.ones(2, dtype=torch.float64), points(5, 2)
+
+    def net(z):
+        first = (weight * z) ** 3
+        change(weight)
+        return (weight * z) ** 3 - first
+
+    torch.testing.assert_close(Compiled(lambda x: laplacian(net, x), False).run(x), 42 * x)
+
+
 def test_a_coefficient_that_changes():
     dt, dx = st.partials(2)
     compiled = Compiled(lambda x, nu: derivatives(NET, x, [dt - nu * dx**2]))

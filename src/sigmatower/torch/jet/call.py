@@ -39,6 +39,17 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, enabled=False) if is_autocasting(device) else nullcontext()
 
 
+def example(n: Any) -> Any:
+    """A size. If it is a symbol, its value in this trace, without fixing it to that."""
+    if not isinstance(n, torch.SymInt):
+        return n
+    return int(n) if n.node.hint is None else n.node.hint
+
+
+def _size(x: Tensor) -> int:
+    return math.prod(map(example, x.shape))
+
+
 def on_host() -> AbstractContextManager[Any]:
     """For work on the places of elements, which no trace or transform may take for the user's."""
     return nullcontext() if is_plain(()) else _unobserved()
@@ -176,7 +187,7 @@ class Call(Recording[Tensor]):
 
     def watch(self, xs: Sequence[Tensor]) -> None:
         """From now on, the network may use these tensors only through its arguments."""
-        bases = (x._base for x in xs if x._base is not None and x._base.numel() == x.numel())
+        bases = (x._base for x in xs if x._base is not None and _size(x._base) == _size(x))
         self._watched = [x for x in (*xs, *bases) if x.requires_grad]
 
     def check_closure(self, tensor: Tensor) -> None:

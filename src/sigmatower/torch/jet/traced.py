@@ -11,13 +11,16 @@ from typing import Any
 
 import torch
 from torch import SymFloat, SymInt, Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.weak import WeakIdKeyDictionary
 
 from sigmatower.jets.graph import Node
 from sigmatower.kernels.chain import Chain
 from sigmatower.kernels.layout import Shape
-from sigmatower.torch.jet.call import Call, on_host
+from sigmatower.torch.jet.building import first_jet
+from sigmatower.torch.jet.call import Call, example, on_host, working
 from sigmatower.torch.jet.points import SUMMED, Axis, Placed, Points, stretched
 from sigmatower.torch.jet.registry import name_of
 from sigmatower.torch.jet.selections import Content
@@ -25,13 +28,11 @@ from sigmatower.torch.jet.tensor import Jet
 
 # Their whole numbers are lengths of the result's axes.
 _SHAPING = {"view", "reshape", "expand", "broadcast_to", "unflatten"}
-
-
-def _example(n: Any) -> Any:
-    """A symbol's value in this trace, without fixing it to that."""
-    if not isinstance(n, SymInt):
-        return n
-    return int(n) if n.node.hint is None else n.node.hint
+_ARITHMETIC = {"add", "sub", "mul", "div"}
+_CHANGES = (
+    torch._functionalize_mutation_counter,
+    torch._functionalize_storage_changed_counter,
+)
 
 
 def _is_symbolic(x: Any) -> bool:
@@ -53,10 +54,21 @@ class TracedCall(Call):
     traced = True
 
     def __init__(self, xs: Sequence[Tensor], counts: tuple[int, ...], strict: bool) -> None:
-        super().__init__(xs, tuple(map(_example, counts)), strict)
+        super().__init__(xs, tuple(map(example, counts)), strict)
         #: The length of each coordinate of the points.
-        self._lengths = [n for n in counts if _example(n) != 1]
+        self._lengths = [n for n in counts if example(n) != 1]
         self._in_rule = False
+        self._copies = WeakIdKeyDictionary()
+
+    def _copy(self, x: Tensor, dtype: torch.dtype, points: Points | None) -> Node:
+        """A compiler's tensors have no values to compare, but count every change to them."""
+        if type(x) is not FunctionalTensor:
+            return super()._copy(x, dtype, points)
+        changes = [count(x.elem) for count in _CHANGES]
+        nodes: dict[Any, Node] = self._copies.setdefault(x, {})
+        if (key := (dtype, points, *changes)) not in nodes:
+            nodes[key] = super()._copy(x, dtype, points)
+        return nodes[key]
 
     def _fix(self) -> None:
         self._lengths = [int(n) for n in self._lengths]
@@ -64,7 +76,7 @@ class TracedCall(Call):
     def lengths(self, points: Points) -> list[int]:
         if points.rows == SUMMED and not points.axes:
             return []
-        if points.rows or [n for _, _, n in points.axes] != [*map(_example, self._lengths)]:
+        if points.rows or [n for _, _, n in points.axes] != [*map(example, self._lengths)]:
             self._fix()
             return [n for _, _, n in points.axes]
         return self._lengths
@@ -82,8 +94,8 @@ class TracedCall(Call):
         axes: list[Axis] = []
         for axis, n in enumerate(content.shape, -content.ndim):
             left = self._lengths[len(axes) :]
-            if left and _example(n) == _example(left[0]) and n == left[0]:
-                axes.append(Axis(axis, 1, _example(n)))
+            if left and example(n) == example(left[0]) and n == left[0]:
+                axes.append(Axis(axis, 1, example(n)))
         if 0 < len(axes) == len(self._lengths) and (dtype.is_floating_point or dtype is torch.bool):
             return self.placed(content, Points(0, tuple(axes)), dtype)
         return content.expand([int(n) for n in content.shape])
@@ -102,8 +114,8 @@ class TracedCall(Call):
     def apply(self, by_rule: Callable[..., Any], operation: Any, args: Any, kwargs: Any) -> Any:
         name = name_of(operation)
         if name in ("size", "sym_size.int"):
-            x, *dims = *args, *kwargs.values()
-            return x.shape[dims[0]] if dims else x.shape
+            dims = [*args[1:], *kwargs.values()]
+            return args[0].shape[dims[0]] if dims else args[0].shape
         if name in ("numel", "nelement"):
             return math.prod(args[0].shape)
         if name.endswith("_like") or name.startswith("new_"):
@@ -117,7 +129,11 @@ class TracedCall(Call):
                 return tuple(map(translated, arg))
             if isinstance(arg, SymInt) and name in _SHAPING:
                 asked.append(arg)
-                return _example(arg)
+                return example(arg)
+            if isinstance(arg, SymFloat) and name in _ARITHMETIC:
+                # torch keeps a number as an input of its graph only while it meets tensors so.
+                dtype = getattr(torch, working(first_jet(args).dtype))
+                return torch.ones((), dtype=dtype, device=self.device).mul(arg)  # type: ignore[arg-type]
             return self._plain(arg)
 
         args, kwargs = tree_map(translated, (args, kwargs))
@@ -128,7 +144,7 @@ class TracedCall(Call):
         finally:
             self._in_rule = before
         for n in asked:  # comparing two symbols binds them to each other
-            if not any(_example(n) == _example(own) and n == own for own in result.shape):
+            if not any(example(n) == example(own) and n == own for own in result.shape):
                 int(n)
         if name == "stride":
             self._fix()
@@ -137,7 +153,7 @@ class TracedCall(Call):
     def example_shape(self, x: Tensor, points: Points | None) -> Shape:
         held = {own.axis for own in points.axes} if points else ()
         sizes = enumerate(x.shape, -x.ndim)
-        return tuple(_example(n) if axis in held else int(n) for axis, n in sizes)
+        return tuple(example(n) if axis in held else int(n) for axis, n in sizes)
 
     def foreign(
         self, function: Callable[..., Tensor], args: Sequence[Node], shape: Shape, rows: int

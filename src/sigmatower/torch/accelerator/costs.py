@@ -12,7 +12,7 @@ import torch
 from sigmatower.torch.accelerator.tape import Call, Gradient, Node
 
 # For each number that a call gives: autograd sends it through memory, and jets keep it in cache.
-_NUMBER, _FUSED_NUMBER = 55, 12
+_NUMBER, _FIRST_ORDER_NUMBER, _FUSED_NUMBER = 55, 40, 12
 # For each call, whatever its size: autograd's for each pass, and ours for the tape and the jets.
 _CALL, _RECORDED_CALL, _START = 4e5, 1.2e6, 1e7
 
@@ -29,6 +29,8 @@ def pays(calls: Mapping[Node, Call | Gradient], channels: int, recorded: int) ->
             numbers += node.layout.shape.numel() * (node.base is None)
     speed = math.sqrt(torch.get_num_threads()) * 4 / node.layout.dtype.itemsize
     layers = sum(isinstance(call, Call) and call.products > 0 for call in calls.values())
-    autograd = passes * ((products + _NUMBER * numbers) / speed + 2 * layers * _CALL)
+    is_first = all(call.order == 1 for call in calls.values() if isinstance(call, Gradient))
+    each = _FIRST_ORDER_NUMBER if is_first else _NUMBER
+    autograd = passes * ((products + each * numbers) / speed + 2 * layers * _CALL)
     jets = channels * (products + _FUSED_NUMBER * numbers) / speed
     return jets + _RECORDED_CALL * max(recorded, len(calls)) + _START < autograd

@@ -79,6 +79,18 @@ def test_debug_print_shows_values(capsys):
     assert found == 2 and "at 1.5" in capsys.readouterr().out
 
 
+def test_an_export_takes_any_number_of_points():
+    def f(p):
+        return jnp.tanh(p @ normal(2, 3)).sum() * jax.lax.lgamma(2 + p[0]) + jnp.abs(p @ p) ** 2
+
+    step = jax.jit(jax.grad(lambda x: sj.laplacian(f, x).sum()))
+    exported = jax.export.export(step)(
+        jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 2"), float)
+    )
+    for x in POINTS, POINTS[:1]:
+        close(exported.call(x), step(POINTS)[: len(x)])
+
+
 def test_explain():
     found = sj.explain(lambda p: jnp.tanh(p @ normal(2, 40)) @ normal(40), POINTS, [DX**2 + DY**2])
     assert found.channels == ("1", "∂0", "∂1", "∂0^2 + ∂1^2")
@@ -94,6 +106,8 @@ def test_explain():
         (lambda: sj.laplacian(scalar, POINTS, point_axes=3), ValueError, "3 leading axes"),
         (lambda: sj.laplacian(scalar, POINTS, point_axes=-1), ValueError, "point_axes"),
         (lambda: sj.laplacian(jnp.dot, (POINTS, POINTS[:2])), ValueError, "alike in every array"),
+        (lambda: sj.laplacian(scalar, {"x": POINTS}), TypeError, "array.*got dict"),
+        (lambda: sj.laplacian(jnp.multiply, (*POINTS.T,)), ValueError, "pass point_axes=1"),
         (lambda: sj.laplacian(jnp.argmax, POINTS), TypeError, "f must return.*int64"),
         (lambda: sj.derivatives(scalar, POINTS, DX), TypeError, "must be a list"),
         (lambda: sj.derivatives(scalar, normal(3), [DX]), ValueError, r"partials\(3\)"),

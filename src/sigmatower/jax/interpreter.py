@@ -208,7 +208,7 @@ def _lined_up(term: Term, equation: JaxprEqn) -> Term:
     if not term.shape:
         return term
     if isinstance(term, Rows):
-        return Rows(term.array.reshape(len(term.array), *shape))
+        return Rows(term.array.reshape(term.array.shape[0], *shape))
     return graph.reshape(term, shape) if isinstance(term, Node) else term.reshape(shape)
 
 

@@ -28,9 +28,20 @@ class _Inputs:
         self, f: Function, x: Any, point_axes: int | None, almost_everywhere: bool
     ) -> None:
         self._f, self._strict, self._several = f, not almost_everywhere, isinstance(x, tuple | list)
-        if isinstance(x, list) and not all(hasattr(array, "shape") for array in x):
-            raise TypeError("x must be an array, or a tuple of f's arguments; got a list of values")
-        arrays = [jnp.asarray(array) for array in (x if self._several else [x])]
+        given = x if self._several else [x]
+        numbers = () if isinstance(x, list) else (float, int)
+        if not all(hasattr(array, "shape") or isinstance(array, numbers) for array in given):
+            found = ", ".join(type(array).__name__ for array in given)
+            raise TypeError(
+                f"x must be an array, or a tuple of arrays for f's arguments; got {found}"
+            )
+        arrays = [jnp.asarray(array) for array in given]
+        shapes = {array.shape for array in arrays}
+        if point_axes is None and len(arrays) > 1 and [*map(len, shapes)] == [1]:
+            raise ValueError(
+                f"arrays of shape {arrays[0].shape} may be many points or one; pass point_axes=1 "
+                "if f takes a number from each, or point_axes=0 if it takes them whole"
+            )
         if not arrays or not all(is_float(array.dtype) for array in arrays):
             found = ", ".join(str(array.dtype) for array in arrays) or "none"
             raise TypeError(f"x must be real floating-point arrays, got {found}")

@@ -51,7 +51,7 @@ def is_float(dtype: Any) -> bool:
 class Arrays(Recording[Any]):
     def __init__(self, points: jax.Array) -> None:
         """`points` is (rows, D)."""
-        super().__init__(len(points))
+        super().__init__(points.shape[0])
         #: Each chain that has run with why it was not fused, and the foreign functions' names.
         self.ran: list[tuple[Chain, str]] = []
         self.names: list[str] = []

@@ -54,6 +54,8 @@ def obstacle(chain: Chain, rows: int) -> str:
     """Why a chain is left to XLA, or "" if it is fused."""
     if jax.default_backend() != "cpu":
         return f"the device is a {jax.default_backend()}"
+    if jax.export.is_symbolic_dim(rows):
+        return "the number of points is symbolic"
     return fusion.profile(chain).obstacle(rows)
 
 

@@ -187,6 +187,11 @@ def the_weights_themselves(c):
     return [c.gains, 0.1 * c.net[0].weight, torch.einsum("pi,ij->pj", c.flow(c.x), c.square)]
 
 
+@general
+def complex_values(c):
+    return torch.view_as_real(c.net(c.x) * (c.beta * 1j + 1))
+
+
 class _Sine(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, beta):

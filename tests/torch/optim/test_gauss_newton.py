@@ -212,6 +212,41 @@ def test_a_bad_closure(closure, error, message):
     assert_close(net.state_dict(), before, rtol=0, atol=0)
 
 
+def test_a_trial_that_cannot_be_factorised_is_not_taken():
+    k = torch.tensor([3.0], requires_grad=True)
+    optimiser = GaussNewton([k])
+    for _ in range(20):
+        optimiser.step(lambda: torch.linalg.cholesky(k[None])[0] - 0.1)
+    assert_close(k.detach(), torch.tensor([0.01]))
+
+
+def test_a_closure_that_defeats_autograd_is_named():
+    w = torch.ones(3, dtype=torch.float64, requires_grad=True)
+    stale = 2 * w
+    for closure in (lambda: stale, lambda: w / w.detach()):
+        with pytest.raises(RuntimeError, match="must not use a detached value"):
+            GaussNewton([w]).step(closure)
+
+    def as_for_lbfgs():
+        residual = w.sin()
+        residual.square().mean().backward()
+        return residual
+
+    with pytest.raises(RuntimeError, match="must not call backward"):
+        GaussNewton([w]).step(as_for_lbfgs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("form", [lambda r: r, lambda r: r.abs() + 1, lambda r: r.relu() + 1e3])
+def test_a_true_minimum_is_no_error(dtype, form):
+    torch.manual_seed(0)
+    a, b = torch.randn(2, 20, 3, dtype=dtype)
+    w = torch.zeros(3, dtype=dtype, requires_grad=True)
+    optimiser = GaussNewton([w])
+    losses = [optimiser.step(lambda: form(a @ w - b[:, 0])) for _ in range(25)]
+    assert losses[-1] < losses[0]
+
+
 def test_bad_arguments():
     net = mlp(2, 3, 1)
     with pytest.raises(ValueError, match="max_memory"):

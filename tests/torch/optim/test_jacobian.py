@@ -95,6 +95,9 @@ def test_some_of_the_parameters_and_mixed_dtypes():
     case = Case(points=30)
     case.net[0].bias.requires_grad_(False)
     assert weight_jacobian(case.burgers, case.net.parameters()).shape == (30, 39)
+    assert weight_jacobian(case.burgers, case.net.named_parameters()).shape == (30, 39)
+    with pytest.raises(TypeError, match="params must hold tensors"):
+        weight_jacobian(case.burgers, case.net)
     check(case.burgers, [case.net[2].bias, case.net[0].weight])
     case.flow.float()
     params = [*case.flow.parameters(), case.net[2].weight]

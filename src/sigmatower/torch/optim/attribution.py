@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sigmatower.torch.optim.residuals import backward
 from sigmatower.torch.optim.sites import Site
 
 # Each split makes four groups, so three of them part eight outputs that are laid end to end or
@@ -79,13 +80,13 @@ def _or_zeros(cotangent: Tensor | None, edge: Any) -> Tensor:
     return torch.zeros(like.shape, dtype=like.dtype, device=like.device)
 
 
-def _backward(
+def _cotangents(
     residual: Tensor, sites: Sequence[Site], group: Tensor, seeds: Tensor
 ) -> tuple[list[list[Tensor]], Tensor]:
     """Each site's cotangents, and the sizes of all the rows of all the sites."""
     seed = residual.new_zeros(residual.numel()).index_copy_(0, group, seeds).view(residual.shape)
     edges = [edge for site in sites for edge in site.outputs]
-    found = iter(torch.autograd.grad(residual, edges, seed, retain_graph=True, allow_unused=True))
+    found = iter(backward(residual, edges, seed))
     cotangents, sizes = [], []
     for site in sites:
         own = [_or_zeros(next(found), edge) for edge in site.outputs]
@@ -98,7 +99,7 @@ def _read(
     residual: Tensor, sites: Sequence[Site], group: Tensor, seed: Tensor
 ) -> list[Share] | None:
     seeds = seed[group]
-    cotangents, sizes = _backward(residual, sites, group, seeds)
+    cotangents, sizes = _cotangents(residual, sites, group, seeds)
     dtypes = {residual.dtype, *(x.dtype for own in cotangents for x in own)}
     precision = max(map(torch.finfo, dtypes), key=lambda info: info.eps)
     base = int(math.log2(precision.max)) // 2  # the other half of the range is the cotangents' own
@@ -106,7 +107,7 @@ def _read(
     places, unit = torch.zeros_like(sizes, dtype=torch.int64), 1
     while unit < len(group):
         digits = torch.arange(len(group), device=seed.device) // unit % base
-        scaled = _backward(residual, sites, group, seeds * digits.to(seeds).exp2())[1]
+        scaled = _cotangents(residual, sites, group, seeds * digits.to(seeds).exp2())[1]
         exponents = torch.where(active, scaled / sizes, 1).double().log2()
         if not (exponents - exponents.round()).abs().max() < 64 * precision.eps + 1e-12:
             return None

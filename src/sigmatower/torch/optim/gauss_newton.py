@@ -142,5 +142,6 @@ class GaussNewton(torch.optim.Optimizer):
                 if found.loss < objective.loss:
                     return found.weights, {"damping": max(damping / found.ease, _LEAST_DAMPING)}
             damping, growth = damping * growth, growth * 1.25
+        objective.require_true_gradient(start)
         # These points have nothing more to give, which says nothing about the next ones.
         return start, {"damping": min(first, _FIRST_DAMPING)}

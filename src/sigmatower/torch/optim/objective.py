@@ -1,5 +1,6 @@
 """The loss of one step, as a function of the weights."""
 
+import math
 from typing import Any
 
 import torch
@@ -38,7 +39,11 @@ class Objective:
         self.weights.write(weights)
         for restore, state in self._generators:
             restore(state)
-        residuals = evaluate(self._closure)
+        try:
+            residuals = evaluate(self._closure)
+        except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
+            # A trial outside the closure's domain is like one that gives NaN.
+            residuals = {key: torch.full_like(r, math.nan) for key, r in self.residuals.items()}
         if _shapes(residuals) != _shapes(self.residuals):
             raise _unrepeatable("shapes")
         return self._measure(residuals)
@@ -48,6 +53,26 @@ class Objective:
         if self.ranks.sum(difference @ difference) > 1e-4 * self.loss:
             raise _unrepeatable("values")
 
+    def require_true_gradient(self, start: Tensor) -> None:
+        """Raise if the loss is smooth here, and yet does not fall along autograd's gradient."""
+        weights, gradient = self.weights, torch.zeros_like(start)
+        weights.write(start)
+        for r, factor in zip(self.residuals.values(), self.factors, strict=True):
+            if r.requires_grad:
+                gradient += weights.flatten(weights.backward(r, 2 * factor**2 * r.detach()))
+        eps = max(torch.finfo(x.dtype).eps for x in (*self.residuals.values(), *weights.params))
+        slope, length = float(self.ranks.sum(gradient).norm()), eps**0.5 * (1 + float(start.norm()))
+        if (fall := slope * length) > 1000 * eps * self.loss:
+            down, up = (
+                self.at(start + s * length / slope * gradient)[1] - self.loss for s in (-1, 1)
+            )
+            if abs(down + up) < 0.1 * fall and down > -0.1 * fall:
+                raise RuntimeError(
+                    "no step lowers the loss, because it does not follow its own gradient. The "
+                    "closure must compute the residuals afresh, and must not use a detached value "
+                    "that depends on the weights; compute such a value before the step"
+                )
+
 
 def _shapes(residuals: dict[Any, Tensor]) -> dict[Any, torch.Size]:
     return {key: residual.shape for key, residual in residuals.items()}
@@ -56,5 +81,6 @@ def _shapes(residuals: dict[Any, Tensor]) -> dict[Any, torch.Size]:
 def _unrepeatable(what: str) -> RuntimeError:
     return RuntimeError(
         f"the closure returned other {what} when it was called again. A step calls it several "
-        "times, and needs the same points each time, so choose them outside the closure"
+        "times, and needs the same points each time. Choose them outside the closure, and use "
+        "torch.where in place of a mask that depends on the weights"
     )

@@ -45,11 +45,30 @@ def evaluate(closure: Closure | None) -> dict[Any, Tensor]:
     return residuals
 
 
+def backward(output: Any, inputs: Sequence[Any], seed: Tensor) -> Sequence[Tensor | None]:
+    """An ordinary backward pass between tensors or edges, which keeps the graph."""
+    try:
+        return torch.autograd.grad([output], inputs, [seed], retain_graph=True, allow_unused=True)
+    except RuntimeError as error:
+        error.add_note(
+            "The closure's residuals could not be differentiated. It must compute them afresh at "
+            "each call, and must not call backward()."
+        )
+        raise
+
+
 class Weights:
     """The parameters that require a gradient, laid end to end."""
 
-    def __init__(self, params: Iterable[Tensor]) -> None:
-        params = [params] if isinstance(params, Tensor) else list(params)
+    def __init__(self, params: Any) -> None:
+        if isinstance(params, Tensor) or not isinstance(params, Iterable):
+            params = [params]
+        params = [p[1] if isinstance(p, tuple) else p for p in params]  # named_parameters()
+        for p in params:
+            if not isinstance(p, Tensor):
+                raise TypeError(
+                    f"params must hold tensors, as net.parameters() does; got {type(p).__name__}"
+                )
         self.params = [p for p in dict.fromkeys(params) if p.requires_grad]
         if not self.params:
             raise ValueError("none of the parameters requires a gradient")
@@ -85,10 +104,7 @@ class Weights:
         )
 
     def backward(self, output: Any, seed: Tensor) -> Sequence[Tensor | None]:
-        """An ordinary backward pass from a tensor or an edge, which keeps the graph."""
-        return torch.autograd.grad(
-            [output], self.params, [seed], retain_graph=True, allow_unused=True
-        )
+        return backward(output, self.params, seed)
 
     def zeros(self, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
         """A large matrix on their device."""

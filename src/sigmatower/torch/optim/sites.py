@@ -176,6 +176,8 @@ class _Broadcast(Site):
 def _sites_at(node: Any, weights: int) -> Iterator[Site]:
     """Sharing is guessed from shapes. A wrong guess is still the chain rule, only slower."""
     name = node.name()
+    if any(like.dtype.is_complex for like in node._input_metadata):
+        return
     if name in ("MmBackward0", "AddmmBackward0"):
         last = len(node.next_functions) - 1
         left, right = (shared_input(node, i, transposing=True) for i in (last - 1, last))

@@ -13,7 +13,7 @@ from sigmatower.program.values import Value
 _COMMON = float, list, np.ndarray
 
 
-class Lifted:
+class Recorded:
     """An array-like of a higher layer, which applies formulas in its own way.
 
     It is no ABC, since that would triple the cost of every `isinstance` on a jet.
@@ -29,10 +29,10 @@ class Lifted:
 
 
 def _framework(z: Any) -> Any:
-    """The module that serves `z`, or None for a symbolic or lifted value."""
+    """The module that serves `z`, or None for a symbolic or recorded value."""
     if type(z) in _COMMON:
         return numpy
-    if isinstance(z, (Value, Lifted)):  # first, since a lifted value may be a tensor too
+    if isinstance(z, (Value, Recorded)):  # first, since a recorded value may be a tensor too
         return None
     if (torch := sys.modules.get("torch")) and isinstance(z, torch.Tensor):
         import sigmatower.backends.torch as for_torch

@@ -22,7 +22,7 @@ Element: TypeAlias = tuple[Node, int]
 #: For each product of factors and each element that is differentiated, the operator on it.
 Forms: TypeAlias = dict[tuple[tuple[int, ...], Element], Polynomial]
 
-# Longer sums, and values with more forms, are taken as wanted in every term.
+# Wider results, longer sums and values with more forms, are taken as wanted in every term.
 _MOST_TERMS = 2048
 
 
@@ -39,10 +39,18 @@ def operators(roots: Sequence[Node], numbers: Mapping[int, float]) -> list[Terms
         if not _is_followed(item):
             wanted += item.args
     elements = []
-    for item in dict.fromkeys(wanted):
+
+    def is_taken_whole(item: Node) -> bool:
+        """Following its elements would find nothing more, or take too long."""
+        copies = item.op == "gather" and all(
+            arg.op == "derivative" and len(arg.data) == 1 for arg in item.args
+        )
+        return _is_followed(item) and (copies or item.width > _MOST_TERMS)
+
+    for item in walk(wanted, lambda item: item.args if is_taken_whole(item) else ()):
         if item.op == "derivative":
             found.update(dict.fromkeys(item.data))
-        elif _is_followed(item):
+        elif _is_followed(item) and not is_taken_whole(item):
             elements += [(item, i) for i in range(item.width)]
     values, atoms = _as_values(elements, numbers)
     for forms in _forms(values, atoms):

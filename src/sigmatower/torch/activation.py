@@ -22,7 +22,7 @@ from sigmatower.dictionary.arguments import (
 )
 from sigmatower.program.formula import Formula
 
-_INPUTS = Tensor, backends.Lifted
+_INPUTS = Tensor, backends.Recorded
 
 
 class Elementwise(nn.Module):

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
 from torch.overrides import handle_torch_function
 
-from sigmatower.backends import Lifted, derivative
+from sigmatower.backends import Recorded, derivative
 from sigmatower.program.formula import Formula
 from sigmatower.torch.accelerator.forcing import as_recorded, force, replay
 from sigmatower.torch.accelerator.tape import Gradient, Node, tape
@@ -27,7 +27,7 @@ DESCRIBING = {
 }
 
 
-class Pending(Tensor, Lifted):
+class Pending(Tensor, Recorded):
     """Outside a recording, any use of it computes it."""
 
     _node: Node

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from sigmatower.algebra.operators import Operator
-from sigmatower.backends import Lifted
+from sigmatower.backends import Recorded
 from sigmatower.backends.torch.op import version
 from sigmatower.jets import graph
 from sigmatower.program.formula import Formula
@@ -38,7 +38,7 @@ class _TracedShape:
         return self if jet is None else jet.call.shape_of(jet._content)
 
 
-class Jet(Tensor, Lifted):
+class Jet(Tensor, Recorded):
     """A tensor that has no memory, and stands for a node of its call's graph.
 
     Whatever slips past the rules reaches `__torch_dispatch__`, so nothing goes unnoticed. One that

@@ -133,7 +133,7 @@ class TracedCall(Call):
             if isinstance(arg, SymFloat) and name in _ARITHMETIC:
                 # torch keeps a number as an input of its graph only while it meets tensors so.
                 dtype = getattr(torch, working(first_jet(args).dtype))
-                return torch.ones((), dtype=dtype, device=self.device).mul(arg)  # type: ignore[arg-type]
+                return torch.ones((), dtype=dtype, device=self.device).mul(arg)
             return self._plain(arg)
 
         args, kwargs = tree_map(translated, (args, kwargs))

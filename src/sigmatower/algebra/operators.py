@@ -157,9 +157,11 @@ def describe(polynomial: Polynomial) -> str:
 
 def _collect(dimension: int | None, terms: list[tuple[tuple[Any, ...], Polynomial]]) -> Operator:
     """Add up the polynomials that have the same tensors."""
-    groups: dict[tuple[int, ...], tuple[tuple[Any, ...], Polynomial]] = {}
+    groups: dict[object, tuple[tuple[Any, ...], Polynomial]] = {}
     for factors, polynomial in terms:
-        _, total = groups.setdefault(tuple(sorted(map(id, factors))), (factors, {}))
+        # In any order. A compiler cannot sort identities.
+        key = frozenset([(id(a), sum([a is b for b in factors])) for a in factors])
+        _, total = groups.setdefault(key, (factors, {}))
         for monomial, coefficient in polynomial.items():
             total[monomial] = total.get(monomial, 0.0) + coefficient
             if not abs(total[monomial]) < math.inf:

@@ -105,7 +105,7 @@ ORDER = torch.tensor([1, 0])
 
 def burgers(tx):
     dt, dx = st.partials(2)
-    return derivatives(NET, tx, {"u": 1, "rest": dt - NU * dx**2 + dx / NU - NU})
+    return derivatives(NET, tx, {"u": 1, "rest": dt - NU * dx**2 + NU * dx / NU - NU})
 
 
 def with_a_field(x):
@@ -124,6 +124,7 @@ def filled(z):
 
 STEPS = {
     "operators made in the step": burgers,
+    "many operators": lambda x: derivatives(NET, x, [k * st.partials(2)[k % 2] for k in range(20)]),
     "a closure": lambda x: laplacian(lambda z: NET(z) * FIELD(z.sin()), x, 2),
     "gradient": lambda x: gradient(NET, x),
     "divergence": lambda x: divergence(FIELD, x),

@@ -105,7 +105,7 @@ def test_any_mutated_key_is_refused_or_runs_as_the_portable_path_does():
     assert len(programs) > 40
     torch.manual_seed(0)
     for program in pick.sample(sorted(programs, key=repr), 30):
-        arrays = [torch.rand((size, 19) if size else 19).double() + 0.5 for size in program.sizes]
+        arrays = [torch.rand((int(n), 19) if n else 19).double() + 0.5 for n in program.sizes]
         results = (run(program.key, arrays) for run in (launch.on_cpu, aten.as_aten))
         torch.testing.assert_close(*results, equal_nan=True)
 

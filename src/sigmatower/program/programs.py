@@ -49,6 +49,8 @@ class Program(Keyed):
             or min(self.sizes, default=0) < 0
         ):
             raise ValueError("a program needs a result, and sizes that are not negative")
+        if max(self.sizes, default=0) > _LARGEST_STACK:
+            raise ValueError(f"a stack holds at most {_LARGEST_STACK} values")
         for value in expanded(self.values):
             if value.op == "call":
                 self.needs_double |= value.data[1] > HIGHEST_SINGLE_PRECISION_ORDER

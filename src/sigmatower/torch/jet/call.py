@@ -236,6 +236,10 @@ class Call(Recording[Tensor]):
         for array, (placed, dtype) in zip(arrays, wanted, strict=True):
             result = self.from_rows(array, placed)
             copy = id(array) in seen
+            if not result.requires_grad and torch.is_grad_enabled():
+                # A derivative that is zero for any weights must still let a loss backpropagate.
+                tied = next((x for x in self.arrays if x.requires_grad), None)
+                result = result if tied is None else result + tied.flatten()[:0].sum()
             found.append(result.to(dtype, copy=copy) if copy or result.dtype != dtype else result)
             seen.add(id(array))
         return found

@@ -22,5 +22,5 @@ def test_changing_shapes_and_coefficients_leave_nothing_behind():
         gc.collect()
         return sys.getallocatedblocks()
 
-    full = blocks_after(range(1100))  # the largest cache has 1024 entries
-    assert blocks_after(range(1100, 2100)) < full + 500
+    full = blocks_after(range(4200))  # the largest cache has 4096 entries
+    assert blocks_after(range(4200, 5200)) < full + 500

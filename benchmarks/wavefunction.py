@@ -86,19 +86,13 @@ def main() -> None:
         print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024)
         return
     print(hardware())
+    # Before the race, since a child starts with its parent's peak.
+    command = [sys.executable, "-m", "benchmarks.wavefunction", *sys.argv[1:], "--memory-of"]
+    memory = {n: float(subprocess.check_output([*command, n])) for n in calls if n != "folx"}
     want, rows = np.asarray(calls["folx"]()), []
     for name, time in race(calls, 3).items():
         error = np.median(abs(np.asarray(calls[name]()) / want - 1))
-        command = [
-            sys.executable,
-            "-m",
-            "benchmarks.wavefunction",
-            *sys.argv[1:],
-            "--memory-of",
-            name,
-        ]
-        memory = None if name == "folx" else float(subprocess.check_output(command))
-        rows.append([name, 1e3 * time, memory, f"{error:.0e}"])
+        rows.append([name, 1e3 * time, memory.get(name), f"{error:.0e}"])
     print_table(
         f"{args.walkers} walkers", ["", "ms", "peak memory, MiB", "differs from folx"], rows
     )

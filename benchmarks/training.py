@@ -134,7 +134,7 @@ def save_chart(results: Mapping[str, Result], caption: str, path: str) -> None:
     axes.set_xticks(range(len(times)), [label.replace("-", "\n") for label in results])
     axes.set_ylabel(f"training steps a second ({names[0]} = 1)")
     axes.set_title(caption, fontsize="small")
-    figure.legend(loc="outside lower center", ncols=len(names), frameon=False, fontsize="small")
+    figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize="small")
     figure.savefig(path, dpi=120)
 
 

@@ -219,6 +219,26 @@ def test_interrupts_while_compiling():
     """)
 
 
+def test_an_interrupt_that_leaves_a_module_to_the_collector():
+    survives("""
+        import contextlib, gc, llvmlite.binding as llvm, sigmatower as st
+        from unittest import mock
+        parse = llvm.parse_assembly
+        def interrupted(text, context=None):
+            module = parse(text, context)
+            if text:
+                module.cycle = module  # as a traceback makes one
+                raise KeyboardInterrupt
+            return module
+        with mock.patch.object(llvm, "parse_assembly", interrupted):
+            with contextlib.suppress(KeyboardInterrupt):
+                st.sigmoid(0.0)
+                raise SystemExit("nothing was compiled")
+        gc.collect()
+        assert st.sigmoid(0.0) == 0.5
+    """)
+
+
 def test_a_jet_assigned_to_the_data_of_a_tensor():
     survives("""
         import pytest, torch

@@ -1,10 +1,6 @@
-"""Two gloo ranks on loopback under torchrun. This file is also the script that they run."""
+"""Two gloo ranks on loopback under torchrun."""
 
 import copy
-import gc
-import os
-import subprocess
-import sys
 
 import torch
 import torch.distributed as dist
@@ -15,6 +11,7 @@ from torch.testing import assert_close
 
 import sigmatower as st
 from sigmatower.torch import OMBU, derivatives, explain
+from tests.ranks import on_two_ranks
 
 DT, DX = st.partials(2)
 # The output's bias has no part in the second loss, and DDP raises if it gets no gradient.
@@ -55,17 +52,4 @@ def train_beside_one_process():
 
 
 def test_gradients_equal_those_of_one_process():
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-    output = subprocess.check_output([*launcher, __file__], env=os.environ | loopback, timeout=300)
-    assert output.count(b"agrees") == 2
-
-
-if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    train_beside_one_process()
-    # The models hold the group. While it lives, a gloo thread can outlast Python and abort.
-    gc.collect()
-    dist.barrier()
-    dist.destroy_process_group()
+    assert on_two_ranks(train_beside_one_process).count(b"agrees") == 2

@@ -1,11 +1,7 @@
-"""Two gloo ranks on loopback under torchrun. This file is also the script that they run."""
+"""Two gloo ranks on loopback under torchrun."""
 
 import copy
 import functools
-import gc
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -17,6 +13,7 @@ from torch.testing import assert_close
 
 from sigmatower.torch import laplacian
 from sigmatower.torch.optim import GaussNewton
+from tests.ranks import on_two_ranks
 
 
 def residuals(net, x, border):
@@ -56,17 +53,4 @@ def step_beside_one_process():
 
 
 def test_steps_equal_those_of_one_process():
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-    output = subprocess.check_output([*launcher, __file__], env=os.environ | loopback, timeout=300)
-    assert output.count(b"agrees") == 2
-
-
-if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    step_beside_one_process()
-    # The models hold the group. While it lives, a gloo thread can outlast Python and abort.
-    gc.collect()
-    dist.barrier()
-    dist.destroy_process_group()
+    assert on_two_ranks(step_beside_one_process).count(b"agrees") == 2

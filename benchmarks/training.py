@@ -94,6 +94,9 @@ def run_suite(
         few_points = measure(replace(workload, points=256), pair, device, rounds)
         times = [result.absent.get(name) or 1e3 * result.seconds[name] for name in names]
         steps.append([label, workload, *times, f"{result.disagreement:.0e}"])
+        # A whole run with cold compilers takes a quarter of an hour.
+        row = (f"{name} {1e3 * time:.1f} ms" for name, time in result.seconds.items())
+        print(f"{label} ({workload}): {', '.join(row)}", flush=True)
         first_calls.append([label, *map(result.first_call.get, names)])
         costs = (result.seconds, few_points.seconds, result.saved_bytes)
         gains.append([label, gain(result.seconds), *(gain(cost, [BASELINE]) for cost in costs)])

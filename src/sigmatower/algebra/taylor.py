@@ -45,7 +45,8 @@ class Taylor:
                 jets[value] = self._step(value, [jets[arg] for arg in value.args])
         return [jets[value] for value in values]
 
-    def multiply(self, a: Series, b: Series) -> Series:
+    def multiply(self, a: Series, b: Series, over: int = 1) -> Series:
+        """a·b/over. Only jets that are zero in channel 0 may have a divisor."""
         # Terms with the same coefficient are added first, and multiplied by it once.
         groups: dict[tuple[int, int, int | None], Value] = defaultdict(lambda: ZERO)
         square = all(x is y for x, y in zip(a, b, strict=True))
@@ -60,23 +61,24 @@ class Taylor:
             for x, y in zip(a[1:], b[1:], strict=True)
         ]
         for (k, multiple, number), total in groups.items():
-            product[k] += multiple * (ONE if number is None else self._numbers[number]) * total
+            product[k] += (
+                multiple / over * (ONE if number is None else self._numbers[number]) * total
+            )
         return product
 
-    def series(
-        self, z: Series, coefficient: Callable[[int], Scalar], exponent: float = 0
-    ) -> Series:
-        """Σ coefficient(m)·δᵐ over m ≥ 1.
+    def series(self, z: Series, derivative: Callable[[int], Scalar], exponent: float = 0) -> Series:
+        """Σ derivative(m)·δᵐ/m! over m ≥ 1. Within δᵐ, the factorial cancels the binomials.
 
         For zᵖ, give the `exponent`. Where a smooth z ≥ 0 is 0, δ is of second order, so zᵖ has
-        every derivative below 2p although the coefficients past p are infinite.
+        every derivative below 2p although its own past p are infinite.
         """
         powers = [self.constant(ONE), [ZERO, *z[1:]]]
         total = list(self.constant(ZERO))
         for m in range(1, self._algebra.order + 1):
             if m > 1:
-                powers.append(self.multiply(powers[m // 2], powers[m - m // 2]))
-            factor = coefficient(m)
+                half = m // 2
+                powers.append(self.multiply(powers[half], powers[m - half], math.comb(m, half)))
+            factor = derivative(m)
             for k, power in enumerate(powers[m]):
                 idle = exponent < m < 2 * exponent and power is not ZERO
                 total[k] += (
@@ -103,10 +105,10 @@ class Taylor:
                 # a/b = q + (δa - q·δb)/b. Powers of δb/b₀ stay in range; those of 1/b₀ may not.
                 inverse = 1 / b[0]
                 rest = [ZERO, *_times(inverse, _add(a, _times(-at, b)))[1:]]
-                geometric = self.series(_times(inverse, b), lambda m: (-1) ** m)
+                geometric = self.series(_times(inverse, b), lambda m: _falling(-1, m))
                 jet = self.multiply(rest, [ONE, *geometric[1:]])
             case "sqrt":
-                jet = self.series(_times(1 / a[0], a), lambda m: at * _half_binomial(m))
+                jet = self.series(_times(1 / a[0], a), lambda m: at * _falling(0.5, m))
             case "call" if any(moving[1:]):
                 # Each argument is sealed, or a sum in the formula would fuse with its factors.
                 sealed = {stand_in(x[0], x[0], tag=object()): x for x in args}
@@ -115,7 +117,7 @@ class Taylor:
                 function, n = value.data
                 jet = self.series(
                     a,
-                    lambda m: function(a[0], n + m, *at.args[1:]) * (1 / math.factorial(m)),
+                    lambda m: function(a[0], n + m, *at.args[1:]),
                     (function.exponent or 0) * (not n),
                 )
             case _:  # the others are linear wherever they have a derivative
@@ -131,5 +133,6 @@ def _times(factor: Value, jet: Series) -> Series:
     return [factor * channel for channel in jet]
 
 
-def _half_binomial(m: int) -> float:
-    return math.prod((0.5 - i) / (i + 1) for i in range(m))
+def _falling(p: float, m: int) -> float:
+    """The m-th derivative of zᵖ at 1."""
+    return math.prod(p - i for i in range(m))

@@ -51,7 +51,7 @@ def softplus(z: Value, n: int) -> Value:
     if n:
         return sigmoid(z, n - 1)
     half = hyperbolic(0.5 * z).decay
-    return at_least(z, 0) + log1p(half * half)
+    return at_least(z, 0) + elementary.log1p_of_fraction(half * half)
 
 
 def gaussian_factor(z: Value, n: int, minus_two_below: bool = False) -> tuple[Value, Value]:

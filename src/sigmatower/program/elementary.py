@@ -86,8 +86,14 @@ def _decay(x: Value) -> tuple[Value, Value]:
     c, y = constant_factor(x)
     bound = by_precision(-110 / c, -760 / c)  # where the result rounds to zero
     exponent = (at_least if c > 0 else at_most)(y, bound) * (c / math.log(2))
-    k = nearest(exponent)
-    power = native("scale", ONE, k, otherwise=node("pow2", k + 100) * 2.0**-100)
+    # One sum both rounds the exponent and leaves the bits of 2ᵏ⁺¹⁰⁰ at its low end. That needs a
+    # back end which keeps to the arithmetic as it is written.
+    shift = 2.0**23 + 127 + 100, 2.0**52 + 1023 + 100
+    moved = exponent + by_precision(*shift)
+    back = moved + by_precision(-shift[0], -shift[1])
+    k = native("as_written", back, otherwise=nearest(exponent))
+    raised = native("low_bits", moved, otherwise=node("pow2", k + 100))
+    power = native("scale", ONE, k, otherwise=raised * 2.0**-100)
     return power, _exp2_m1(exponent - k)
 
 
@@ -151,6 +157,13 @@ def log1p(x: Value) -> Value:
     k = node("exponent", (1 + x) * math.sqrt(2))
     f = scale(x, -k) + (scale(ONE, -k) - 1)
     return native("log1p", x, otherwise=_edges(1 + x, _logarithm(k, f)))
+
+
+def log1p_of_fraction(x: Value) -> Value:
+    """log(1 + x) for x from 0 to 1, which takes half the work."""
+    large = x > math.sqrt(2) - 1
+    result = _logarithm(select(large, 1, 0), select(large, 0.5 * x - 0.5, x))
+    return native("log1p", x, otherwise=result)
 
 
 def power(x: Value, p: Value) -> Value:

@@ -13,13 +13,15 @@ from sigmatower.program.values import Value, in_order, most_live, usual_order
 LONGEST, WIDEST = 8000, 700
 # Values that may wait at one time in unrolled code. Each takes up to 64 bytes of the stack.
 _MOST_LIVE = 2000
+# With up to this many, a program is mostly one long chain, and waits for its own results.
+_NARROW = 16
 
 
 class Evaluation:
     def __init__(self, v: Vectors, program: Program, vectors: int | None = None) -> None:
         """`vectors` is the length of the kernel's loop, if `copies` must divide that."""
         self._v = v
-        natives = ["scale"] if v.target.vector_bytes == 64 else []
+        natives = ["as_written", "scale" if v.target.vector_bytes == 64 else "low_bits"]
         if not v.target.fma:  # our reduction by π/2 needs exact products
             natives += "sin", "cos"
         lowered = lower(program.values, v.double, natives)
@@ -35,8 +37,12 @@ class Evaluation:
             live = most_live(order)
             self.unrolled = live <= _MOST_LIVE
         most = 4
-        if self.unrolled:  # enough to hide latency, with few spilled to memory
-            most = min(8, 3 * v.target.registers // (2 * live), 600 // max(len(order), 1))
+        if self.unrolled:
+            # Enough to hide latency, with few spilled to memory. With 16 registers, towers are a
+            # tenth quicker at six than at four or eight.
+            registers = v.target.registers
+            most = 4 + registers // 8 if live <= _NARROW else 3 * registers // (2 * live)
+            most = min(most, 600 // max(len(order), 1))
         #: The most vectors to compute at a time.
         self.copies = max(n for n in range(1, max(most, 1) + 1) if not vectors or vectors % n == 0)
         if not self.unrolled:

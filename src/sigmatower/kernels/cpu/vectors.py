@@ -183,6 +183,8 @@ class Vectors:
             name = f"{_INTRINSICS[op]}.v{self.lanes}f{bits}"
             return f.intrinsic(kind, name, *((kind, arg) for arg in args))
         match op:
+            case "as_written":
+                return args[0]
             case "neg":
                 return f(f"fneg {kind} {args[0]}")
             case "and" | "or":
@@ -197,7 +199,9 @@ class Vectors:
                 return f.intrinsic(kind, name, (kind, args[0]), (kind, args[1]), *rest)
             case "pow2":  # adding 2^fraction leaves a whole number in the low bits
                 moved = self.apply("add", args[0], self.constant(2.0**fraction + bias))
-                moved = f(f"shl {words} {f(f'bitcast {kind} {moved} to {words}')}, {shift}")
+                return self.apply("low_bits", moved)
+            case "low_bits":  # as an exponent
+                moved = f(f"shl {words} {f(f'bitcast {kind} {args[0]} to {words}')}, {shift}")
                 return f(f"bitcast {words} {moved} to {kind}")
             case "exponent":  # and the same in reverse
                 moved = f(f"lshr {words} {f(f'bitcast {kind} {args[0]} to {words}')}, {shift}")

@@ -98,8 +98,41 @@ def test_a_padded_convolution_after_an_activation(guarded):
     assert_near(found, with_gradients(reference(arrays, 19), arrays), chain)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    "sizes", [(0, 16, 64, 32), (3, 10, 20, 50), (0, 7, 37, 74), (2, 12, 21, 6)]
+)
+def test_shared_matrices_are_multiplied_in_vectors(sizes, transposed, dtype, guarded):
+    b, (size, runs, inputs, outputs) = Builder(dtype), sizes
+    left, right = b.input(size, runs * inputs, False), b.input(0, inputs * outputs, False)
+    x, scale = b.input(0, outputs, True), b.input(0, outputs, False)
+    turned = b.gather((left,), torch.arange(runs * inputs).view(inputs, -1).T.ravel().tolist())
+    products = [b.linear(one, right, inputs, outputs, transposed) for one in (left, turned)]
+    scaled = b.apply("bounded", (right, scale), ((inputs, outputs), (1, outputs)), 0)
+    chain, reference = b.finish([*products, b.linear(x, scaled, outputs, inputs)])
+    arrays = [guarded(x) for x in trainable(chain, 9)]
+    found = with_gradients(run_fused(chain, arrays, 9), arrays)
+    assert_near(found, with_gradients(reference(arrays, 9), arrays), chain)
+
+
+@pytest.mark.parametrize("sizes", [(16, 16), (19, 70), (130, 37)])
+@pytest.mark.parametrize("size", [0, 3])
+def test_one_weight_is_used_both_ways_and_on_scattered_features(sizes, size, guarded):
+    b, (inputs, outputs) = Builder(), sizes
+    x, weight = b.input(size, 2 * inputs, True), b.input(0, inputs * outputs, False)
+    y = b.linear(x, weight, inputs, outputs)
+    backwards = b.gather((y,), [*range(2 * outputs)][::-1])
+    mixed = b.gather((y,), [i * i % (2 * outputs) for i in range(outputs)])
+    results = [b.linear(one, weight, outputs, inputs, True) for one in (y, backwards, mixed)]
+    chain, reference = b.finish([*results, b.linear(y, weight, outputs, inputs)])
+    arrays = [guarded(x) for x in trainable(chain, 21)]
+    found = with_gradients(run_fused(chain, arrays, 21), arrays)
+    assert_near(found, with_gradients(reference(arrays, 21), arrays), chain)
+
+
 def test_heavy_shared_steps_are_run_apart():
-    chain, reference = network(20_000)
+    chain, reference = network(60_000)
     arrays = trainable(chain, 9)
     outputs = chains.run(chain, arrays, 9)
     assert len(chains.recorded(outputs[1].grad_fn)[0].steps) == len(chain.steps) - 1

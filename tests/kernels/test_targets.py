@@ -20,6 +20,7 @@ VECTOR_CODE = {"avx512": "zmm", "avx2": "ymm", "sse4": "mulp", "neon": "fmla"}
 @pytest.mark.parametrize("name", TARGETS)
 def test_every_kind_of_kernel_compiles_to_vector_code(name, double):
     target, dtype = TARGETS[name], "float64" if double else "bfloat16"
+    working = "float64" if double else "float32"
     gradient = build("vjp(tower(huber, 1), (0, 1), (0,))")
     arithmetic = [
         elementwise.generate(build("derivative(softplus, 0)"), ["full"], [dtype], target)[0],
@@ -33,6 +34,10 @@ def test_every_kind_of_kernel_compiles_to_vector_code(name, double):
             2,
         ),
         tiles.product(target, double, 4, 3, True, True),
+        tiles.product(target, double, 4, 3, False, False, (0, 8 if double else 4, 768)),
+        tiles.apply(
+            target, double, gradient, ["run", *[working] * 2, "run", working], ["add"] * 2, 2
+        ),
         tiles.outer(target, double, 4, 3, True, True),
     ]
     for function in arithmetic:

@@ -6,11 +6,11 @@ gradient of a shared array is summed lane by lane over a thread's tiles, and fin
 
 import functools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
-from sigmatower.kernels.chain import Chain
+from sigmatower.kernels.chain import Chain, Linear
 from sigmatower.kernels.cpu import moves, tiles
 from sigmatower.kernels.cpu.calls import Scratch, Word
 from sigmatower.kernels.cpu.forward import (
@@ -67,6 +67,7 @@ class Backward(Forward):
         self.alarm = self.calls.new("sums", 64) if chain.singular and not careful else None
         self.gradients: dict[Buffer, Place] = {}
         self.lane_sums: dict[Buffer, Place] = {}
+        self.totals: dict[Hashable, Lines] = {}
         #: Products whose weight gradient waits for their input to be computed again.
         self.waiting: dict[Buffer, list[tuple[Product, Lines]]] = defaultdict(list)
 
@@ -249,15 +250,23 @@ class Backward(Forward):
             self.spare(lines * across, tall * wide * sizes[0] * self.vectors(step.x))
 
     def turned(self, step: Product, gradient: Lines) -> None:
+        """The side that is turned lies along the lines of the sum, which are best the weight's."""
         (inputs, outputs, transposed), x = step.op, self.value(step.x)
-        across, vectors = -(-inputs // self.lanes), self.vectors(step.x)
+        vectors = self.vectors(step.x)
+        if transposed and not self.careful and (np.diff(x.offsets) == padded(vectors)).all():
+            x, gradient, inputs, outputs, transposed = gradient, x, outputs, inputs, False
+        across = -(-inputs // self.lanes)
 
         def lines(start: Word, count: int, pitch: int) -> Lines:
             return Lines(start, np.arange(count, dtype=np.int32) * pitch, 0, TILE)
 
         pitch, length = across * HOST.vector_bytes, vectors * self.lanes
         turned = lines(Word(Scratch(length * padded(across))), length, padded(across))
-        total = lines(self.calls.new("sums", outputs * pitch), outputs, pitch)
+        # A weight that is used again, as it is by reverse mode, adds to the same sum.
+        key = step.weight.buffer, int(step.weight.at[0]), inputs, outputs, transposed
+        if first := key not in self.totals:
+            self.totals[key] = lines(self.calls.new("sums", outputs * pitch), outputs, pitch)
+        total = self.totals[key]
         for run in range(len(x.offsets) // inputs):
             words = turned.start, x.start, x.table.plus(4 * run * inputs), 0, padded(across)
             options = "whole", min(inputs, self.lanes)
@@ -265,11 +274,12 @@ class Backward(Forward):
             start = gradient.start.plus(int(gradient.offsets[run * outputs]))
             factors = start, padded(vectors), self.item
             self.product(factors, turned, total, (outputs, across), True, self.careful)
-        weight = self.gradient(step.weight.buffer).start.plus(int(step.weight.at[0]) * self.item)
-        down, along = (self.item * stride for stride in step.op.strides)
-        target = tiles.scalar(HOST, self.calls.double) if transposed else HOST
-        arrays = total.start, pitch, weight, down, along, outputs, inputs
-        self.calls.add("after", moves.fold, [self.dtype], *arrays, target=target)
+        if first:
+            weight = self.gradient(step.weight.buffer).start.plus(key[1] * self.item)
+            down, along = (self.item * n for n in Linear(inputs, outputs, transposed).strides)
+            target = tiles.scalar(HOST, self.calls.double) if transposed else HOST
+            arrays = total.start, pitch, weight, down, along, outputs, inputs
+            self.calls.add("after", moves.fold, [self.dtype], *arrays, target=target)
 
 
 class RowGradients(Backward):

@@ -1,6 +1,6 @@
 """Write the calls that compute a chain's values, one tile of rows at a time.
 
-What all rows share is computed once before the tiles, by the same kernels with a single lane.
+What all rows share is computed once before the tiles, by the same kernels on its features.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +13,7 @@ from sigmatower.kernels.chain import Chain
 from sigmatower.kernels.cpu import moves, tiles
 from sigmatower.kernels.cpu.calls import Calls, Scratch, Word
 from sigmatower.kernels.cpu.machine import HOST
-from sigmatower.kernels.cpu.tiles import TILE, Write
+from sigmatower.kernels.cpu.tiles import RUN, TILE, Write
 from sigmatower.kernels.cpu.views import Buffer, Map, Product, View, copy, lower
 from sigmatower.program.programs import Program
 from sigmatower.program.values import walk
@@ -22,6 +22,10 @@ ITEM = {"float32": 4, "float64": 8}
 # A product's sums are cut into pieces whose factors stay in cache. At width 1024 that takes 40% off
 # a backward pass. Weights that lie far apart fill few of the cache's sets, so those are shorter.
 _LONGEST_SUM, _LONGEST_STRIDED_SUM = 256, 128
+# A shorter sum is not worth a kernel of its own.
+_SHORTEST_UNROLLED_SUM = 16
+# Nor are fewer terms of a shared step.
+_FEWEST_IN_RUNS = 1024
 
 
 class Lines(NamedTuple):
@@ -78,6 +82,36 @@ def register_blocks(lines: int, columns: int) -> Iterator[tuple[tuple[int, int, 
     for across in blocks(columns, 4 if HOST.registers == 32 else 3):
         for down in blocks(lines, min(8, (HOST.registers - 1) // across[1] - 1)):
             yield down, across
+
+
+def divisor(number: int, most: int) -> int:
+    return max(n for n in range(1, most + 1) if number % n == 0)
+
+
+def in_runs(
+    arrays: list[Lines], writes: Sequence[Write], double: bool
+) -> tuple[list[Lines], int, int]:
+    """Shared arrays with one term for each run, and the lanes and vectors that a run takes.
+
+    Along a run, each array stays on one number or moves to the next.
+    """
+    dtype, terms = "float64" if double else "float32", len(arrays[0].offsets)
+    if terms < _FEWEST_IN_RUNS or any(lines.kind not in (dtype, TILE) for lines in arrays):
+        return arrays, 1, 1
+    gaps = np.diff([lines.offsets for lines in arrays])
+    moving = gaps[:, 0] == ITEM[dtype]
+    (ends,) = np.nonzero((gaps != ITEM[dtype] * moving[:, None]).any(0))
+    run = int(np.gcd.reduce(ends + 1, initial=terms))
+    lanes = divisor(run, HOST.lanes(double))
+    results = zip(writes, moving[-len(writes) :], strict=True)
+    if lanes == 1 or not all(moves or write == "add" for write, moves in results):
+        return arrays, 1, 1
+    groups = divisor(run // lanes, 8)
+    runs = [
+        lines._replace(offsets=lines.offsets[:: lanes * groups], kind=RUN if moves else lines.kind)
+        for lines, moves in zip(arrays, moving, strict=True)
+    ]
+    return runs, lanes, groups
 
 
 class Forward:
@@ -144,14 +178,14 @@ class Forward:
             unread if i not in program.used else self.value(x) if isinstance(x, View) else x
             for i, x in enumerate(operands)
         ] + list(written)
-        kinds = tuple(lines.kind for lines in arrays)
-        words = [word for lines in arrays for word in (lines.start, lines.table, lines.stride)]
         target, double, groups = HOST, self.calls.double, self.groups
         if section != "tile":
-            double = "float64" in kinds or program.needs_double
-            target, groups = tiles.scalar(HOST, double), 1
-        options = program, kinds, writes, groups
-        terms = len(unread.offsets)
+            double = any(lines.kind == "float64" for lines in arrays) or program.needs_double
+            arrays, lanes, groups = in_runs(arrays, writes, double)
+            target = tiles.scalar(HOST, double, lanes)
+        words = [word for lines in arrays for word in (lines.start, lines.table, lines.stride)]
+        options = program, tuple(lines.kind for lines in arrays), writes, groups
+        terms = len(arrays[0].offsets)
         self.calls.add(section, tiles.apply, options, terms, *words, target=target, double=double)
 
     def product(
@@ -168,6 +202,11 @@ class Forward:
         total = len(b.offsets) // runs
         pieces = -(-total // (_LONGEST_SUM if a[2] == self.item else _LONGEST_STRIDED_SUM))
         length = -(-total // pieces)
+        known = 0, 0, 0
+        if length >= _SHORTEST_UNROLLED_SUM and not careful:
+            gaps = np.unique(np.diff(b.offsets.reshape(runs, total))).tolist()
+            down, along = (stride * (stride == self.item) for stride in a[1:])
+            known = down, along, gaps[0] if len(gaps) == 1 else 0
         for first in range(0, total, length):
             sizes = min(length, total - first), runs, total, shape[0]
             for (top, tall, down), (left, wide, across) in register_blocks(*shape):
@@ -175,7 +214,7 @@ class Forward:
                 self.calls.add(
                     "tile",
                     tiles.product,
-                    options,
+                    (*options, known),
                     *(a[0].plus(top * a[1] + first * a[2]), *a[1:]),
                     *(b.start.plus(shift), b.table.plus(4 * first)),
                     *(c.start.plus(shift), c.table.plus(4 * top), down, across, *sizes),

@@ -9,7 +9,7 @@ from sigmatower.kernels.chain import Apply, Chain, Linear, Step
 from sigmatower.kernels.cpu import threads
 from sigmatower.kernels.cpu.backward import Backward, RowGradients, is_costly
 from sigmatower.kernels.cpu.calls import Table, Word
-from sigmatower.kernels.cpu.forward import Forward, padded
+from sigmatower.kernels.cpu.forward import Forward, divisor, padded
 from sigmatower.kernels.cpu.machine import HOST
 from sigmatower.kernels.cpu.views import Buffer, lower
 
@@ -22,7 +22,7 @@ _LARGEST_ROW = 1 << 20
 _HEAVY_ROW = 1 << 19
 # Elements from which a step or two are quicker where their arrays lie than through tiles.
 _LARGE_STEP = 1 << 14
-# Shared steps run on one lane, so from this much work an array library is quicker.
+# Shared steps run on one thread, so from this much work an array library is quicker.
 _HEAVY_SHARED = 1 << 16
 _MOST_GROUPS, _MOST_LANES = 8, 16
 
@@ -35,6 +35,13 @@ def _work(chain: Chain, step: Step) -> int:
     return (size or 1) * width * (step.op.inputs if isinstance(step.op, Linear) else 1)
 
 
+def _shared_work(chain: Chain, step: Step) -> int:
+    op, (_, _, per_row, dtype) = step.op, chain.slots[step.output]
+    run = (op.outputs if op.transposed else op.inputs) if isinstance(op, Linear) else 1
+    lanes = divisor(run, HOST.lanes(dtype == "float64"))
+    return 0 if per_row else _work(chain, step) // (2 * lanes - 1)  # runs need fewer tables, too
+
+
 class Profile:
     """What decides whether a chain is fused, and in which tiles."""
 
@@ -45,7 +52,7 @@ class Profile:
         applied = [step for step in steps if isinstance(step.op, Apply)]
         dtypes = {slot.dtype for slot in slots}
         self._work = sum(_work(chain, step) for step in steps)
-        shared = sum(_work(chain, step) for step in chain.steps) - self._work
+        shared = sum(_shared_work(chain, step) for step in chain.steps)
         widest = max(
             [0, *((s.size or 1) * s.width for s in chain.slots[: len(chain.inputs)] if s.per_row)]
         )

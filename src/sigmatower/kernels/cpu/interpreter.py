@@ -154,7 +154,7 @@ class Interpreter:
 
         def places(field: str) -> list[str]:
             first = f.offset(scratch, field, "i8")
-            return [f.offset(first, copy, v.type) for copy in range(copies)]
+            return [f.offset(first, copy * v.target.vector_bytes, "i8") for copy in range(copies)]
 
         def load(field: str, is_condition: bool = False) -> list[str]:
             if not is_condition:

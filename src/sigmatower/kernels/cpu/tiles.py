@@ -5,7 +5,7 @@ Each feature is one line of vectors: for each component, its `groups` of rows. A
 lines in a table of 32-bit offsets, so they may lie in any order. Offsets and strides are in bytes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, TypeAlias
 
 from sigmatower.kernels.cpu.evaluation import Evaluation
@@ -16,13 +16,13 @@ from sigmatower.program.programs import Program
 
 Write: TypeAlias = Literal["store", "add", "max"]
 #: What stands for each element of an array: a vector for each group of rows, one vector that all
-#: groups add to, or one number of the dtype that is named.
-TILE, LANES = "tile", "lanes"
+#: groups add to, neighbouring numbers of a shared array, or one number of the dtype that is named.
+TILE, LANES, RUN = "tile", "lanes", "run"
 
 
-def scalar(target: Target, double: bool) -> Target:
-    """With one lane, for arrays that all rows share."""
-    return target._replace(vector_bytes=8 if double else 4)
+def scalar(target: Target, double: bool, lanes: int = 1) -> Target:
+    """With one lane or a few, for arrays that all rows share."""
+    return target._replace(vector_bytes=lanes * (8 if double else 4))
 
 
 def at(f: Function, pointer: str, *terms: tuple[Integer, Integer]) -> str:
@@ -56,18 +56,43 @@ def _read_ahead(f: Function, position: Variable, size: str) -> None:
     position.set(f.offset(position.get(), size, "i8"))
 
 
+def _unrolled(f: Function, count: str, times: int) -> Iterator[str]:
+    """A loop whose body is written several times over, and once more for the remainder."""
+    whole = f(f"and i64 {count}, {-times}")
+    with f.loop(0, whole, times) as first:
+        yield from (f.add(first, i) for i in range(times))
+    if times > 1:
+        with f.loop(whole, count) as index:
+            yield index
+
+
 def product(
-    target: Target, double: bool, lines: int, vectors: int, add: bool, careful: bool
+    target: Target,
+    double: bool,
+    lines: int,
+    vectors: int,
+    add: bool,
+    careful: bool,
+    known: tuple[int, int, int] = (0, 0, 0),
 ) -> Function:
     """C = A·B or C += A·B, in blocks of `lines` × `vectors` that stay in registers.
 
     Arguments: A and its strides down and along; B and its table; C and its table; blocks down and
     across; the length of the sum; the number of such products, and B's and C's lines in each; and
     memory to prefetch, with the bytes for each block.
+
+    `known` has A's strides and the bytes between B's lines, each 0 unless it is fixed. With the
+    last, the sum is unrolled and needs a sixth fewer instructions, which is a tenth of the time on
+    a core that another thread shares.
     """
     f = Function()
     v, width = Vectors(f, target, double), target.vector_bytes
-    a, a_down, a_along = f.word(0, "ptr"), f.word(1), f.word(2)
+    a, a_down, a_along, pitch = (
+        f.word(0, "ptr"),
+        known[0] or f.word(1),
+        known[1] or f.word(2),
+        known[2],
+    )
     b, b_tables, c, c_tables = (f.word(i, "ptr") for i in range(3, 7))
     down, across, length, runs, depth, height = (f.word(i) for i in range(7, 13))
     block = [(i, j) for i in range(lines) for j in range(vectors)]
@@ -85,8 +110,9 @@ def product(
         for i in range(lines * add):  # a wide layer's gradient is far from the cache
             for offset in range(0, vectors * width, 64):
                 prefetch(f, f.offset(line(f, corner, c_tables, f.add(first, i)), offset, "i8"))
-        with f.loop(0, length) as k:
-            b_line = line(f, panel, b_table, k)
+        b_first = line(f, panel, b_table, 0)
+        for k in _unrolled(f, length, 4 if pitch else 1):
+            b_line = at(f, b_first, (k, pitch)) if pitch else line(f, panel, b_table, k)
             right = [v.load(f.offset(b_line, j, v.type)) for j in range(vectors)]
             for i in range(lines):
                 left = v.broadcast(at(f, a_lines[i], (k, a_along)))
@@ -143,10 +169,10 @@ def apply(
     writes: Sequence[Write],
     groups: int,
 ) -> Function:
-    """Run a program. `kinds` has `TILE`, `LANES` or a dtype for each operand, then each result.
+    """Run a program. `kinds` has the kind of each operand, then of each result.
 
-    Only a target with one lane writes numbers. Arguments: the number of terms, then for each
-    operand and result its start, its table, and the stride between its components.
+    With several lanes, a result that is a number is added to. Arguments: the number of terms, then
+    for each operand and result its start, its table, and the stride between its components.
     """
     f = Function()
     v = Vectors(f, target, double)
@@ -158,18 +184,19 @@ def apply(
         groups * target.vector_bytes if kind == TILE else f.word(3 + 3 * i)
         for i, kind in enumerate(kinds)
     ]
+    moving = [kind in (TILE, RUN) for kind in kinds]
     with f.loop(0, f.word(0)) as term:
         lines = [line(f, start, table, term) for start, table in arrays]
         with f.loop(0, groups, copies) as group:
             starts = [
-                f.offset(start, group, v.type) if kind == TILE else start
-                for start, kind in zip(lines, kinds, strict=True)
+                at(f, start, (group, target.vector_bytes * moves))
+                for start, moves in zip(lines, moving, strict=True)
             ]
             held: dict[tuple[int, Integer], str] = {}
 
             def place(index: int, component: Integer, copy: int) -> str:
-                pointer = at(f, starts[index], (component, strides[index]))
-                return f.offset(pointer, copy, v.type) if kinds[index] == TILE else pointer
+                along = copy, target.vector_bytes * moving[index]
+                return at(f, starts[index], (component, strides[index]), along)
 
             def read(index: int, component: Integer, copy: int) -> str:
                 if kinds[index] not in STORAGE:
@@ -180,12 +207,15 @@ def apply(
 
             def write(result: int, component: Integer, copy: int, vector: str) -> None:
                 index = first + result
-                if kinds[index] == LANES:
+                if not moving[index]:
                     if copy:
                         vector = v.apply("add", held[index, component], vector)
                     held[index, component] = vector
                     if copy < copies - 1:
                         return
+                if kinds[index] in STORAGE and v.lanes > 1:
+                    v.add_lanes(vector, place(index, component, 0), v.element)
+                    return
                 if writes[result] != "store":
                     before = read(index, component, copy)
                     if writes[result] == "add":

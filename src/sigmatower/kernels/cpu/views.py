@@ -148,16 +148,27 @@ def _apply(op: Apply, given: Sequence[View], slot: Slot) -> View:
 
 
 def _linear(op: Linear, x: View, weight: View, slot: Slot) -> View:
-    if not slot.per_row:
-        matrix = weight.at if op.transposed else weight.at.reshape(op.outputs, -1).T.ravel()
-        shapes = (slot.width // op.outputs, op.inputs, 1), (1, op.inputs, op.outputs)
-        summed = Apply(weighting(slot.size), shapes, (1,))
-        return _apply(summed, [x, weight._replace(at=matrix)], slot)
-    if weight.buffer.components > 1 or (np.diff(weight.at) != 1).any():
-        ordered = Buffer(Slot(0, len(weight.at), False, slot.dtype))
-        ordered.makers.append(copy(weight, ordered.whole))
-        weight = ordered.whole
-    return Buffer(slot, makers=[Product(op, x, weight)]).whole
+    weight = _in_order(weight, 0)
+    if slot.per_row:
+        return Buffer(slot, makers=[Product(op, x, weight)]).whole
+    # The terms follow the weight through memory, so that they can be taken a vector at a time.
+    runs, program = slot.width // op.outputs, weighting(slot.size)
+    if op.transposed:
+        summed = Apply(program, ((runs, op.inputs, 1), (1, op.inputs, op.outputs)), (1,))
+    else:
+        summed = Apply(program, ((runs, 1, op.inputs), (1, op.outputs, op.inputs)), (2,))
+        x = _in_order(x, slot.size)
+    return _apply(summed, [x, weight], slot)
+
+
+def _in_order(view: View, size: int) -> View:
+    """The same shared values, with each feature after the one before it."""
+    components = view.buffer.components
+    if components == view.components and (np.diff(view.at) == components).all():
+        return view
+    ordered = Buffer(Slot(size, len(view.at), False, view.buffer.slot.dtype))
+    ordered.makers.append(copy(view, ordered.whole))
+    return ordered.whole
 
 
 def _gather(index: NDArray[np.int64], given: Sequence[View], slot: Slot) -> View:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from sigmatower.algebra.channels import Channels, channels
 from sigmatower.jets import graph, needs
 from sigmatower.jets.expressions import FIRST, SECOND
+from sigmatower.jets.folding import folded
 from sigmatower.jets.graph import Node
 from sigmatower.jets.lowering import Coefficients, Foreign, Lowering, Part
 from sigmatower.jets.readout import Readout
@@ -67,8 +68,9 @@ def _lowered(
     results: tuple[Node, ...], carried: Channels, known: tuple[tuple[Node, Node], ...]
 ) -> tuple[dict[int, Any], list[Stage], tuple[int, ...]]:
     """All of a plan that does not depend on the operators' coefficients."""
-    wanted = _wanted(results, carried, dict(known))
-    leaves = {new: old for new, old in known if wanted.get(new) == {0}}
+    results, originals = folded(results, carried.algebra.size, dict(known))
+    wanted = _wanted(results, carried, originals)
+    leaves = {new: old for new, old in originals.items() if wanted.get(new) == {0}}
     lowering = Lowering(carried)
     for group in _groups(results, wanted, leaves, carried):
         node = group[-1]

@@ -203,7 +203,8 @@ class Forward:
         pieces = -(-total // (_LONGEST_SUM if a[2] == self.item else _LONGEST_STRIDED_SUM))
         length = -(-total // pieces)
         known = 0, 0, 0
-        if length >= _SHORTEST_UNROLLED_SUM and not careful:
+        # With narrower vectors, on Arm or an old x86, LLVM spills the unrolled sums.
+        if length >= _SHORTEST_UNROLLED_SUM and HOST.vector_bytes >= 32 and not careful:
             gaps = np.unique(np.diff(b.offsets.reshape(runs, total))).tolist()
             down, along = (stride * (stride == self.item) for stride in a[1:])
             known = down, along, gaps[0] if len(gaps) == 1 else 0

@@ -53,9 +53,19 @@ def test_random_chains_match_plain_torch_and_stay_inside_their_buffers(seed, gua
         assert_near([*outputs, *gradients(outputs, arrays, seeds)], expected, chain)
 
 
-@pytest.mark.parametrize("seed", range(20, 28))
+def two_layers_in_one(transposed, singular):
+    b = Builder()
+    x, left, right = b.input(2, 7, True), b.input(0, 3 * 10, False), b.input(0, 10 * 7, False)
+    weight = b.linear(left, right, 10, 7, transposed)
+    return b.finish([b.linear(x, weight, 7, 3)], singular)
+
+
+@pytest.mark.parametrize("seed", range(20, 32))
 def test_each_rows_own_gradients(seed, guarded):
-    (chain, reference), rows = random_chain(seed), [5, 70][seed % 2]
+    chain, reference = (
+        random_chain(seed) if seed < 28 else two_layers_in_one(seed < 30, seed % 2 > 0)
+    )
+    rows = [5, 70][seed % 2]
     arrays = [guarded(x.requires_grad_()) for x in random_arrays(chain, rows, seed)]
     slots = [chain.slots[i] for i in chain.outputs]
     seeds = [torch.randn(slot.size or 1, rows, slot.width).double() for slot in slots]

@@ -33,8 +33,8 @@ def test_every_kind_of_kernel_compiles_to_vector_code(name, double):
             ["store", "add"],
             2,
         ),
-        tiles.product(target, double, 4, 3, True, True),
-        tiles.product(target, double, 4, 3, False, False, (0, 8 if double else 4, 768)),
+        tiles.product(target, double, 4, 3, True, "A"),
+        tiles.product(target, double, 4, 3, False, "", (0, 8 if double else 4, 768)),
         tiles.apply(
             target, double, gradient, ["run", *[working] * 2, "run", working], ["add"] * 2, 2
         ),

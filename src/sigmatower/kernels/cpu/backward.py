@@ -273,7 +273,7 @@ class Backward(Forward):
             self.calls.add("tile", moves.transpose, options, *words, 1, vectors, inputs)
             start = gradient.start.plus(int(gradient.offsets[run * outputs]))
             factors = start, padded(vectors), self.item
-            self.product(factors, turned, total, (outputs, across), True, self.careful)
+            self.product(factors, turned, total, (outputs, across), True, "A" * self.careful)
         if first:
             weight = self.gradient(step.weight.buffer).start.plus(key[1] * self.item)
             down, along = (self.item * n for n in Linear(inputs, outputs, transposed).strides)
@@ -292,6 +292,27 @@ class RowGradients(Backward):
         target = self.target("tile", step.weight)
         for group in range(self.groups):
             self.outer(step, gradient, target, group)
+
+    def reverse_map(self, step: Map, gradient: Lines) -> None:
+        """Term by term, a product of two shared matrices would take several times as long."""
+        result = step.result.buffer
+        if not step.product or result.slot.dtype != self.dtype:
+            return super().reverse_map(step, gradient)
+        (inputs, outputs, transposed), x, weight = step.product
+        whole = self.gradients[result].of(result.whole)
+        shape, careful = (inputs, self.groups), "B" * self.careful
+        if x.buffer in self.active:
+            (write, lines), (start, down, along) = self.target("tile", x), self.weight(step.product)
+            self.product((start, along, down), whole, lines, shape, write == "add", careful)
+        if weight.buffer in self.active:
+            # For each output, its row of the weight is a sum over the runs of x.
+            places = np.arange(inputs * outputs)
+            places = places.reshape(inputs, outputs).T.ravel() if transposed else places
+            (write, lines), values = self.target("tile", weight.pick(places)), self.value(x)
+            factors = values.start.plus(int(values.offsets[0])), self.item, inputs * self.item
+            turned = whole._replace(offsets=whole.offsets.reshape(-1, outputs).T.ravel())
+            self.product(factors, turned, lines, shape, write == "add", careful)
+        return None
 
     def deliver(self, buffer: Buffer, place: Place) -> None:
         dtype, every = buffer.slot.dtype, buffer.whole.unstacked()

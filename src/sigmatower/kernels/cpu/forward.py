@@ -22,9 +22,9 @@ ITEM = {"float32": 4, "float64": 8}
 # A product's sums are cut into pieces whose factors stay in cache. At width 1024 that takes 40% off
 # a backward pass. Weights that lie far apart fill few of the cache's sets, so those are shorter.
 _LONGEST_SUM, _LONGEST_STRIDED_SUM = 256, 128
-# A shorter sum is not worth a kernel of its own.
-_SHORTEST_UNROLLED_SUM = 16
-# Nor are fewer terms of a shared step.
+# A product with fewer multiplications of vectors in a tile is not worth a kernel of its own.
+_FEWEST_UNROLLED = 4096
+# Nor is a shared step with fewer terms.
 _FEWEST_IN_RUNS = 1024
 
 
@@ -195,23 +195,25 @@ class Forward:
         c: Lines,
         shape: tuple[int, int],
         add: bool,
-        careful: bool = False,
+        careful: str = "",
     ) -> None:
         """C = A·B for each run of B. A has its strides, and `shape` is C's lines and vectors."""
         runs = len(c.offsets) // shape[0]
         total = len(b.offsets) // runs
         pieces = -(-total // (_LONGEST_SUM if a[2] == self.item else _LONGEST_STRIDED_SUM))
         length = -(-total // pieces)
-        known = 0, 0, 0
+        gaps = np.unique(np.diff(b.offsets.reshape(runs, total))).tolist()
         # With narrower vectors, on Arm or an old x86, LLVM spills the unrolled sums.
-        if length >= _SHORTEST_UNROLLED_SUM and HOST.vector_bytes >= 32 and not careful:
-            gaps = np.unique(np.diff(b.offsets.reshape(runs, total))).tolist()
-            down, along = (stride * (stride == self.item) for stride in a[1:])
-            known = down, along, gaps[0] if len(gaps) == 1 else 0
+        regular = len(gaps) == 1 and length >= 8 and HOST.vector_bytes >= 32 and not careful
+        units = [stride * (stride == self.item) for stride in a[1:]]
         for first in range(0, total, length):
             sizes = min(length, total - first), runs, total, shape[0]
             for (top, tall, down), (left, wide, across) in register_blocks(*shape):
                 shift, options = left * HOST.vector_bytes, (tall, wide, add or first > 0, careful)
+                count, work = runs * down * across, tall * wide * sizes[0]
+                known = (
+                    (*units, *gaps) if regular and count * work >= _FEWEST_UNROLLED else (0, 0, 0)
+                )
                 self.calls.add(
                     "tile",
                     tiles.product,
@@ -220,7 +222,7 @@ class Forward:
                     *(b.start.plus(shift), b.table.plus(4 * first)),
                     *(c.start.plus(shift), c.table.plus(4 * top), down, across, *sizes),
                 )
-                self.spare(runs * down * across, tall * wide * sizes[0])
+                self.spare(count, work)
 
     def spare(self, blocks: int, work: int) -> None:
         """The last call leaves the memory idle over this many blocks of this much work each."""

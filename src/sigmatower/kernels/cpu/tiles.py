@@ -72,7 +72,7 @@ def product(
     lines: int,
     vectors: int,
     add: bool,
-    careful: bool,
+    careful: str,
     known: tuple[int, int, int] = (0, 0, 0),
 ) -> Function:
     """C = A·B or C += A·B, in blocks of `lines` × `vectors` that stay in registers.
@@ -80,6 +80,8 @@ def product(
     Arguments: A and its strides down and along; B and its table; C and its table; blocks down and
     across; the length of the sum; the number of such products, and B's and C's lines in each; and
     memory to prefetch, with the bytes for each block.
+
+    If `careful` is "A" or "B", that factor is a gradient, and its zeros add nothing.
 
     `known` has A's strides and the bytes between B's lines, each 0 unless it is fixed. With the
     last, the sum is unrolled and needs a sixth fewer instructions, which is a tenth of the time on
@@ -117,7 +119,8 @@ def product(
             for i in range(lines):
                 left = v.broadcast(at(f, a_lines[i], (k, a_along)))
                 for j in range(vectors):
-                    sums[i, j].set(_term(v, left, right[j], sums[i, j].get(), careful))
+                    pair = (right[j], left) if careful == "B" else (left, right[j])
+                    sums[i, j].set(_term(v, *pair, sums[i, j].get(), bool(careful)))
         for i in range(lines):
             c_line = line(f, corner, c_tables, f.add(first, i))
             for j in range(vectors):

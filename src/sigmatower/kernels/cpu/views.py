@@ -72,6 +72,8 @@ class Map(NamedTuple):
     operands: Sequence[View]
     result: View
     write: Literal["store", "add", "max"] = "store"
+    #: The product of two shared matrices, if that is what its terms are.
+    product: "Product | None" = None
 
     @property
     def sources(self) -> list[Buffer]:
@@ -79,7 +81,7 @@ class Map(NamedTuple):
 
 
 class Product(NamedTuple):
-    """A `Linear` step with rows. The weight's elements lie in order."""
+    """A `Linear` step. The weight's elements lie in order."""
 
     op: Linear
     x: View
@@ -152,13 +154,15 @@ def _linear(op: Linear, x: View, weight: View, slot: Slot) -> View:
     if slot.per_row:
         return Buffer(slot, makers=[Product(op, x, weight)]).whole
     # The terms follow the weight through memory, so that they can be taken a vector at a time.
-    runs, program = slot.width // op.outputs, weighting(slot.size)
+    runs, program, x = slot.width // op.outputs, weighting(slot.size), _in_order(x, slot.size)
     if op.transposed:
         summed = Apply(program, ((runs, op.inputs, 1), (1, op.inputs, op.outputs)), (1,))
     else:
         summed = Apply(program, ((runs, 1, op.inputs), (1, op.outputs, op.inputs)), (2,))
-        x = _in_order(x, slot.size)
-    return _apply(summed, [x, weight], slot)
+    result = _apply(summed, [x, weight], slot)
+    if not slot.size and isinstance(last := result.buffer.makers[-1], Map):
+        result.buffer.makers[-1] = last._replace(product=Product(op, x, weight))
+    return result
 
 
 def _in_order(view: View, size: int) -> View:

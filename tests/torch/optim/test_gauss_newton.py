@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from sigmatower.torch import accelerate, laplacian
+from sigmatower.torch import accelerate, laplacian, precision
 from sigmatower.torch.optim import GaussNewton
 from tests.torch.optim.closures import FAST, GENERAL, Case, flat, loss_of, mlp
 
@@ -145,6 +145,36 @@ def test_a_run_on_changing_points_resumes_exactly(dtype):
     for problem, resumed in ((second, optimiser), copied):
         run(problem, resumed, range(4, 7))
         assert torch.equal(problem.weights, first.weights)
+
+
+def test_a_state_that_holds_only_the_damping_loads():
+    problem = Poisson().train(20)
+    optimiser = GaussNewton(problem.net.parameters())
+    group = {"max_memory": 2**32, "params": [0, 1, 2, 3, 4, 5]}
+    optimiser.load_state_dict({"state": {0: {"damping": 1e-9}}, "param_groups": [group]})
+    assert optimiser.step(problem) > loss_of(problem)
+    assert optimiser.state_dict()["state"][0]["damping"] < 1e-6
+
+
+def test_parameters_may_be_frozen_and_added_between_steps():
+    problem = Poisson(6, 60)
+    first, rest = problem.net[0], problem.net[1:]
+    optimiser = GaussNewton(rest.parameters())
+    for change in (
+        lambda: None,
+        lambda: optimiser.add_param_group({"params": first.parameters()}),
+        lambda: rest[1].requires_grad_(False),
+        lambda: rest[1].requires_grad_(True),
+    ):
+        change()
+        for _ in range(3):
+            assert optimiser.step(problem) > loss_of(problem)
+
+
+def test_a_device_without_float64_is_refused(monkeypatch):
+    monkeypatch.setattr(precision, "_WITHOUT_DOUBLE", {"meta"})
+    with pytest.raises(TypeError, match="float64, which the device 'meta' lacks"):
+        GaussNewton(mlp(2, 3, 1).to("meta").parameters()).step(list)
 
 
 def test_it_stays_at_a_minimum_and_leaves_when_the_problem_changes():

@@ -1,12 +1,13 @@
 import logging
 import random
+from weakref import WeakSet
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 from sigmatower.torch import derivatives
-from sigmatower.torch.optim import sites, weight_jacobian
+from sigmatower.torch.optim import jacobian, sites, weight_jacobian
 from tests.torch.optim.closures import DX, FAST, GENERAL, Case, by_rows
 
 
@@ -55,14 +56,55 @@ def test_mixed_points_take_the_fewer_of_rows_and_weights(log):
     assert [message.split(" of ")[1] for message in log.messages] == ["44 weights", "80 rows"]
 
 
-def test_a_wrong_fast_jacobian_is_caught(monkeypatch, log):
-    add = sites._Product.add
+@pytest.mark.parametrize("site", [sites._Product, sites._Fused])
+def test_a_wrong_fast_jacobian_is_caught_every_time(site, monkeypatch, log):
+    add, case = site.add, Case()
+    monkeypatch.setattr(jacobian, "_checked", WeakSet())
     monkeypatch.setattr(
-        sites._Product, "add", lambda s, c, rows, scale, out: add(s, c, rows, scale * 1.000001, out)
+        site, "add", lambda s, c, rows, scale, out: add(s, c, rows, scale * 1.000001, out)
     )
-    case = Case()
-    check(lambda: case.net(case.x), case.net.parameters())
-    assert log.messages
+    for _ in range(2):
+        log.clear()
+        check(lambda: [case.net(case.x), case.burgers()], case.net.parameters())
+        assert log.messages
+
+
+REARRANGED = [
+    lambda r: r.flip(0),
+    lambda r: r[[1, 0, *range(2, len(r))]],
+    lambda r: r + 1e-6 * r.roll(1, 0),
+    lambda r: r - r.roll(1, 0),
+    lambda r: r.cumsum(0),
+    lambda r: r[:1].expand_as(r),
+]
+
+
+@pytest.mark.parametrize("rearrange", REARRANGED)
+def test_a_row_for_each_point_need_not_be_that_points_own(rearrange):
+    """Even when the chain has been seen before, and beside a residual that is far larger."""
+    case = Case(points=40)
+    check(case.burgers, case.parameters())
+    for residual in (case.burgers, lambda: case.net(case.x)):
+        expected = by_rows(lambda r=residual: rearrange(r()), case.parameters())
+        found = weight_jacobian(
+            lambda r=residual: [rearrange(r()), 1e3 * case.net(case.border)], case.parameters()
+        )
+        assert_close(found[:40], expected, rtol=0, atol=1e-12)
+
+
+def test_a_hook_on_a_parameter_counts_once_its_chain_has_been_checked():
+    case = Case(points=40)
+    check(case.burgers, case.net.parameters())
+    case.net[2].weight.register_hook(torch.triu)
+    check(case.burgers, case.net.parameters())
+
+
+def test_tiny_rows_out_of_order_are_not_judged_beside_large_ones():
+    case = Case(points=40)
+    found = weight_jacobian(
+        lambda: [1e-14 * case.net(case.x).flip(0), case.net(case.x)], case.net.parameters()
+    )
+    assert_close(1e14 * found[:40].flip(0), found[40:], rtol=0, atol=1e-12)
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sigmatower.torch.optim.attribution import Share
+from sigmatower.torch.optim.attribution import Indices, Share
 from sigmatower.torch.optim.residuals import Weights
 from sigmatower.torch.optim.sites import Rows, Shared, shared_input
 
@@ -18,9 +18,8 @@ def assemble(
     """Add to `out`, whose columns are for the residual's elements from `first` on."""
     lines, count = _Lines(weights, out), out.shape[1]
     for site, cotangents, rows, elements, scale in shares:
-        elements = elements - first
-        if not (inside := (elements >= 0) & (elements < count)).all():
-            rows, elements, scale = rows[inside], elements[inside], scale[inside]
+        rows, elements, scale = _inside(rows, elements, scale, first, count)
+        scale = (factor * scale).to(cotangents[0].dtype)
         totals = {index: lines.of(shared) for index, shared in site.shared.items()}
         # An element may sum over many rows, so they are taken in pieces no larger than `out`.
         length = max(count, 256)
@@ -33,13 +32,30 @@ def assemble(
                 else:
                     targets[index] = weights.zeros((len(total), len(rows[piece])), dtype)
                     apart.append((total, targets[index]))
-            site.add(cotangents, _as_slice(rows[piece]), factor * scale[piece], targets)
+            site.add(cotangents, _as_slice(rows[piece]), scale[piece], targets)
             for total, target in apart:
-                total.scatter_add_(1, elements[piece].expand_as(target), target.to(out.dtype))
+                if isinstance(columns, slice):
+                    total[:, columns] += target
+                else:
+                    total.scatter_add_(1, columns.expand_as(target), target.to(out.dtype))
     lines.pull_back()
 
 
-def _as_slice(indices: Tensor) -> Rows:
+def _inside(
+    rows: Indices, elements: Indices, scale: Tensor, first: int, count: int
+) -> tuple[Indices, Indices, Tensor]:
+    """The rows whose elements have a column, with their columns and their scales."""
+    if isinstance(rows, range) or isinstance(elements, range):  # all of both, in order
+        return range(first, first + count), range(count), scale[first : first + count]
+    columns = elements - first
+    if (inside := (columns >= 0) & (columns < count)).all():
+        return rows, columns, scale
+    return rows[inside], columns[inside], scale[inside]
+
+
+def _as_slice(indices: Indices) -> Rows:
+    if isinstance(indices, range):
+        return slice(indices.start, indices.stop)
     first = int(indices[0])
     run = torch.arange(first, first + len(indices), device=indices.device)
     return slice(first, first + len(indices)) if torch.equal(indices, run) else indices

@@ -6,7 +6,7 @@ bring the step back to the floor. Anderson's mixing of the corrections makes the
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,14 +17,23 @@ from sigmatower.torch.optim.objective import Objective
 from sigmatower.torch.optim.ranks import Ranks
 from sigmatower.torch.optim.residuals import Closure, Weights
 from sigmatower.torch.optim.systems import System, linearise
+from sigmatower.torch.precision import double_device
 
 # Dampings are relative to the trace of JᵀJ, so the residuals' units do not matter.
 _FIRST_DAMPING, _LEAST_DAMPING, _MOST_DAMPING = 0.1, 1e-30, 1e16
 # Below this damping, the rounding of an unrotated JᵀJ would show.
 _ROTATED = 1e-14
-_MOST_TRIALS = 16
+# After a step with the usual number of trials the damping is divided by `_EASE`; after one with
+# fewer, by more.
+_USUAL_TRIALS, _MOST_TRIALS, _EASE = 6, 16, 4
 # The corrections end when the next would add less than this share to the fall of the loss.
-_SETTLED = 0.01
+_SETTLED = 0.2
+
+
+class _State(NamedTuple):
+    #: None before the first step.
+    damping: float | None
+    scales: Tensor
 
 
 class _Found(NamedTuple):
@@ -32,14 +41,16 @@ class _Found(NamedTuple):
     weights: Tensor
     #: By how much the damping may fall.
     ease: float
+    #: Whether the straight step needed a correction.
+    curved: bool
 
 
 def _search(objective: Objective, system: System, start: Tensor) -> _Found:
     """The best weights that one factor leads to."""
     ranks = objective.ranks
     step = system.correction(objective.residual.new_zeros(system.size), objective.residual)[0]
-    best, misses, steps, defects = _Found(math.inf, start, 3), 0, [], []
-    for trial in range(_MOST_TRIALS):
+    best, misses, steps, defects = _Found(math.inf, start, 1.5, True), 0, [], []
+    for trial in range(1, _MOST_TRIALS + 1):
         weights = ranks.agree((start + system.in_weights(step)).to(start.dtype))
         residual, loss = objective.at(weights)
         if loss < best.loss:
@@ -51,16 +62,26 @@ def _search(objective: Objective, system: System, start: Tensor) -> _Found:
         if not math.isfinite(left):
             break
         if left < _SETTLED * gained:
-            if trial == 0:  # the straighter the valley, the longer the next step may be
-                return best._replace(ease=3 * max(left / (_SETTLED * gained), 1e-10) ** -0.25)
-            break
+            ease = _EASE * 2 ** (1 - trial / _USUAL_TRIALS)
+            if trial == 1:  # the straighter the valley, the longer the next step may be
+                ease *= max(left / (_SETTLED * gained), 1e-10) ** -0.25
+            return best._replace(ease=ease, curved=trial > 1)
         step = step + correction
         steps.append(step)
         defects.append(defect)
-        if trial:
+        if trial > 1:
             mixture = defect @ torch.linalg.pinv(torch.stack(defects).diff(dim=0))
             step = step - mixture @ torch.stack(steps).diff(dim=0)
     return best
+
+
+def _scales(sensitivities: Tensor, weights: Weights) -> Tensor:
+    """How far each weight may move, beside the others, before the residuals bend.
+
+    On ten smooth problems this power saves about a fifth of the work. Marquardt's -1/2 adds to it.
+    """
+    sizes = weights.flatten(torch.full_like(p, p.numel()) for p in weights.params)
+    return ((sensitivities / sensitivities.mean() + 1e-3) * sizes) ** -0.25
 
 
 class GaussNewton(torch.optim.Optimizer):
@@ -104,44 +125,58 @@ class GaussNewton(torch.optim.Optimizer):
         """
         params = [p for group in self.param_groups for p in group["params"]]
         weights, ranks = Weights(params), Ranks(self._process_group)
+        if double_device(weights.device) != weights.device:
+            raise TypeError(
+                f"GaussNewton solves in float64, which the device {weights.device.type!r} lacks; "
+                "move the network to the CPU"
+            )
+        before = _State(
+            self.state.get(params[0], {}).get("damping"),
+            weights.flatten(
+                self.state.get(p, {}).get("scale", torch.ones_like(p)) for p in weights.params
+            ),
+        )
         start = ranks.agree(weights.read())
         try:
             weights.write(start)
             objective = Objective(closure, weights, ranks)
-            found, state = self._descend(objective, start, self.state.get(params[0], {}))
+            found, after = self._descend(objective, start, before)
             weights.write(found)
         except BaseException:
             weights.write(start)
             raise
-        self.state[params[0]] = state
+        self.state[params[0]]["damping"] = after.damping
+        for p, place in weights.places.items():
+            self.state[p]["scale"] = after.scales[place].view(p.shape).to(p.dtype, copy=True)
         torch.autograd.graph.increment_version(weights.params)
         return start.new_tensor(objective.loss)
 
-    def _descend(
-        self, objective: Objective, start: Tensor, state: dict[str, Any]
-    ) -> tuple[Tensor, dict[str, Any]]:
+    def _descend(self, objective: Objective, start: Tensor, state: _State) -> tuple[Tensor, _State]:
         """The next weights, and the next state."""
         if not math.isfinite(objective.loss):
             names = [key for key, r in objective.residuals.items() if not r.isfinite().all()]
             where = f"residual {names[0]!r}" if names else "the loss"
             raise FloatingPointError(f"{where} is NaN or infinite at the current weights")
-        first = damping = state.get("damping", _FIRST_DAMPING)
-        system = linearise(objective, self.param_groups[0]["max_memory"], damping < _ROTATED)
-        scale = float(system.gram.trace())
-        if not math.isfinite(scale):
+        first = damping = state.damping or _FIRST_DAMPING
+        scales, memory = state.scales.double(), self.param_groups[0]["max_memory"]
+        system = linearise(objective, scales, memory, damping < _ROTATED)
+        trace = float(system.gram.trace())
+        if not math.isfinite(trace):
             raise FloatingPointError(
                 "a residual's derivative in the weights is NaN or infinite at the current weights, "
                 "as that of sqrt or a norm is at zero"
             )
-        if not state:
+        if state.damping is None:
             objective.require_repeatable()
         growth = 4.0
-        while scale and objective.loss and damping < _MOST_DAMPING:
-            if objective.ranks.decide(system.factorise(damping * scale), start.device):
+        while trace and objective.loss and damping < _MOST_DAMPING:
+            if objective.ranks.decide(system.factorise(damping * trace), start.device):
                 found = _search(objective, system, start)
                 if found.loss < objective.loss:
-                    return found.weights, {"damping": max(damping / found.ease, _LEAST_DAMPING)}
+                    if found.curved:  # a linear problem keeps its solution of least norm
+                        scales = _scales(system.sensitivities, objective.weights)
+                    return found.weights, _State(max(damping / found.ease, _LEAST_DAMPING), scales)
             damping, growth = damping * growth, growth * 1.25
         objective.require_true_gradient(start)
         # These points have nothing more to give, which says nothing about the next ones.
-        return start, {"damping": min(first, _FIRST_DAMPING)}
+        return start, _State(min(first, _FIRST_DAMPING), scales)

@@ -3,21 +3,26 @@
 It is held transposed, with a line for each weight, because the kernels' lanes run across points.
 """
 
+import functools
 import itertools
 import logging
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
+from sigmatower.kernels.chain import Chain
 from sigmatower.torch.optim.assembly import assemble
-from sigmatower.torch.optim.attribution import attribute, random_seed
+from sigmatower.torch.optim.attribution import Share, attribute, confirm, guess, random_seed
 from sigmatower.torch.optim.residuals import Closure, Weights, evaluate
 from sigmatower.torch.optim.sites import find_sites
 
 _log = logging.getLogger("sigmatower")
+# The chains whose kernels have passed the check against Jᵀv, which costs half of what J does.
+_checked: WeakSet[Chain] = WeakSet()
 
 
 def weight_jacobian(closure: Closure, params: Iterable[Tensor]) -> Tensor:
@@ -59,27 +64,24 @@ class Jacobian:
 
     @torch.no_grad()
     def transposed(self, rows: range) -> Tensor:
-        """These rows of J, as columns. Each residual's are checked against Jᵀv for a random v."""
-        weights, pieces = self.weights, []
+        """These rows of J, as columns."""
         pitch = (-(-len(rows) // 8) | 1) * 8  # whole cache lines, spread over the cache's sets
-        out = weights.zeros((weights.count, pitch), weights.dtype)[:, : len(rows)]
+        out = self.weights.zeros((self.weights.count, pitch), self.weights.dtype)[:, : len(rows)]
+        pieces = []
         for span, part in self._parts.items():
             start, stop = max(rows.start, span.start), min(rows.stop, span.stop)
             if start < stop:
-                own = slice(start - span.start, stop - span.start)
-                v = torch.zeros_like(part.seed)
-                v[own] = part.seed[own]
                 block = out[:, start - rows.start : stop - rows.start]
-                pieces.append((part, block, own, v[own].to(out.dtype), part.gradient(v)))
-        # A residual that cancels to rounding, as a periodic pair can, is judged beside the others.
-        floor = 1e-2 * sum(expected.norm().nan_to_num(0, 0) for *_, expected in pieces)
-        for part, block, own, v, expected in pieces:
-            if not expected.isfinite().all():
-                block[~expected.isfinite()] = math.nan
-                continue
-            for _ in part.attempts(block, own):
-                if (block @ v - expected).norm() <= part.tolerance * (expected.norm() + floor):
-                    break
+                pieces.append((part, block, slice(start - span.start, stop - span.start)))
+
+        @functools.cache
+        def floor() -> float:
+            """What cancels to rounding, as a periodic pair can, is judged beside the others."""
+            norms = (part.expected(own).norm().nan_to_num(0, 0) for part, _, own in pieces)
+            return 1e-2 * sum(map(float, norms))
+
+        for part, block, own in pieces:
+            part.fill(block, own, floor)
         return out
 
     def gradient(self, seed: Tensor) -> Tensor:
@@ -95,29 +97,64 @@ class _Part:
 
     def __init__(self, name: Any, residual: Tensor, weights: Weights, factor: float) -> None:
         self.name, self.residual, self.weights, self.factor = name, residual, weights, factor
-        self.seed = random_seed(residual) - 1.5
+        self.seed = random_seed(residual)
         eps = max(torch.finfo(x.dtype).eps for x in (residual, *weights.params))
-        self.tolerance = eps**0.6
-        sites, self._others = find_sites(residual, weights.params)
-        self._shares = attribute(residual, sites)
+        self._tolerance: float = eps**0.6
+        self._sites, self._others = find_sites(residual, weights.params)
+        self._guess = None if self._others else guess(residual, self._sites)
+        self._chains = [site.whole_chain for site in self._sites if site.whole_chain]
+        self._trusted = (
+            self._guess is not None
+            and sum(chain in _checked for chain in self._chains) == len(self._sites)
+            and confirm(residual, self._guess, self.seed, self._tolerance)
+        )
+
+    @functools.cached_property
+    def _shares(self) -> list[Share] | None:
+        return attribute(self.residual, self._sites)
 
     def gradient(self, seed: Tensor) -> Tensor:
         seed = (self.factor * seed).to(self.residual.dtype).view(self.residual.shape)
         return self.weights.flatten(self.weights.backward(self.residual, seed))
 
-    def attempts(self, out: Tensor, rows: slice) -> Iterator[None]:
-        """Fill `out` by one route after another, from the quickest to the one that always holds."""
+    def expected(self, rows: slice) -> Tensor:
+        """Jᵀv from an ordinary backward pass, for a v that is random in these rows."""
+        v = torch.zeros_like(self.seed)
+        v[rows] = self.seed[rows] - 1.5
+        return self.gradient(v)
+
+    def fill(self, out: Tensor, rows: slice, floor: Callable[[], float]) -> None:
+        """By the quickest route that gives the expected Jᵀv."""
+        if self._guess is not None:
+            assemble(self._guess, self.factor, self.weights, out, rows.start)
+        if self._trusted:
+            return
+        expected, v = self.expected(rows), (self.seed[rows] - 1.5).to(out.dtype)
+        size = float(expected.norm())
+        if not math.isfinite(size) and not expected.isfinite().all():
+            out[~expected.isfinite()] = math.nan
+            return
+
+        def misfit() -> float:
+            return float((out @ v - expected).norm()) / self._tolerance
+
+        if self._guess is not None:
+            if misfit() <= size:
+                _checked.update(self._chains)
+                return
+            self._guess = None
+            out.zero_()
         for fast, slow in (self._shares, self._others), ([], self.weights.params):
             # A column costs about two rows.
             if fast is not None and 2 * sum(p.numel() for p in slow) < out.shape[1] + (not slow):
                 assemble(fast, self.factor, self.weights, out, rows.start)
-                if not slow or self._columns(slow, out, rows):
-                    yield
+                filled = not slow or self._columns(slow, out, rows)
+                if filled and ((found := misfit()) <= size or found <= size + floor()):
+                    return
                 out.zero_()
         _log.info("residual %r takes a backward pass for each of %d rows", self.name, out.shape[1])
         for column, row in enumerate(range(rows.start, rows.stop)):
             out[:, column] = self.gradient(_unit(self.seed, row))
-        yield
 
     @torch.enable_grad()
     def _columns(self, params: Sequence[Tensor], out: Tensor, rows: slice) -> bool:

@@ -106,16 +106,26 @@ class Weights:
     def backward(self, output: Any, seed: Tensor) -> Sequence[Tensor | None]:
         return backward(output, self.params, seed)
 
-    def zeros(self, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
+    def empty(self, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
         """A large matrix on their device."""
         if self.device.type == "cpu":
-            return empty(shape, dtype).zero_()
-        return torch.zeros(shape, dtype=dtype, device=self.device)
+            return empty(shape, dtype)
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def zeros(self, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
+        return self.empty(shape, dtype).zero_()
 
     def read(self) -> Tensor:
         return self.flatten(p.detach() for p in self.params)
 
+    @functools.cached_property
+    def _staging(self) -> tuple[Tensor, list[Tensor]]:
+        """A vector, and its pieces in the parameters' shapes."""
+        vector = self.read()
+        return vector, [vector[place].view(p.shape) for p, place in self.places.items()]
+
     def write(self, vector: Tensor) -> None:
         """Through `data`, so that a graph made earlier serves again once its weights are back."""
-        for p, place in self.places.items():
-            p.data.copy_(vector[place].view(p.shape))
+        staged, pieces = self._staging
+        staged.copy_(vector)
+        torch._foreach_copy_([p.data for p in self.params], pieces)

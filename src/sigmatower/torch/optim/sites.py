@@ -61,6 +61,9 @@ def shared_input(node: Any, index: int, transposing: bool = False) -> Shared | N
 
 
 class Site(ABC):
+    #: A fused chain, if its kernel alone leads from the cotangents to the parameters' gradients.
+    whole_chain: Chain | None = None
+
     def __init__(
         self, node: Any, shared: dict[int, Shared], rows: int, outputs: Sequence[int] = (0,)
     ) -> None:
@@ -96,6 +99,9 @@ class _Fused(Site):
         size, width, _, _ = chain.slots[chain.outputs[self.per_row[0]]]
         rows = math.prod(_shape(node, self.per_row[0])) // ((size or 1) * width)
         super().__init__(node, shared, rows, self.per_row)
+        leaves = [getattr(node.next_functions[i][0], "variable", None) for i in shared]
+        if all(leaf is not None and not leaf._backward_hooks for leaf in leaves):
+            self.whole_chain = chain
 
     def _by_row(self, array: Tensor, slot: int) -> Tensor:
         size, width, _, _ = self.chain.slots[slot]

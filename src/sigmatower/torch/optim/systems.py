@@ -20,6 +20,8 @@ from sigmatower.torch.optim.ranks import Ranks
 _FEWEST_ROWS = 64
 # The directions that a rotation takes apart from the rest.
 _DOMINANT = 48
+# At order 500 our factorisation takes half of LAPACK's time, but it has only one thread.
+_LARGEST_OWN_FACTOR = 700
 
 
 def _add_square(total: Tensor, lines: Tensor) -> None:
@@ -64,20 +66,28 @@ class _Rotation:
 class System(ABC):
     """A Gram matrix of J, and its Cholesky factor at the latest damping.
 
-    A step is held in the system's own `size` coordinates, in which zero is no step.
+    J is taken in the weights divided by their `scales`. A step is held in the system's own `size`
+    coordinates, in which zero is no step.
     """
 
-    def __init__(self, jacobian: Jacobian, size: int) -> None:
+    def __init__(self, jacobian: Jacobian, scales: Tensor, size: int) -> None:
         self._jacobian, self.size, weights = jacobian, size, jacobian.weights
+        self._scales = scales
+        #: The square of the length of each column of J, without the scales.
+        self.sensitivities = torch.zeros_like(scales)
         #: Jᵀ, rotated, if it fits in one tile.
         self._whole: Tensor | None = None
         self._rotation: _Rotation | None = None
         self.gram = weights.zeros((size, size), torch.float64)
-        self._factor, self._damping = weights.zeros((size, size), torch.float64).T, 0.0
+        self._factor, self._damping = weights.empty((size, size), torch.float64), 0.0
         self._start = weights.read()
 
     def _tile(self, rows: range) -> Tensor:
-        return self._jacobian.transposed(rows).double()
+        return self._jacobian.transposed(rows).double().mul_(self._scales[:, None])
+
+    def _measured(self, tile: Tensor) -> Tensor:
+        self.sensitivities += (torch.linalg.vector_norm(tile, dim=1) / self._scales).square()
+        return tile
 
     def _rotated(self, vector: Tensor, undo: bool = False) -> Tensor:
         return (
@@ -87,14 +97,17 @@ class System(ABC):
     def _gradient(self, seed: Tensor) -> Tensor:
         """Jᵀ·seed, when J is not held."""
         self._jacobian.weights.write(self._start)  # the graph's saved weights are the live ones
-        return self._jacobian.gradient(seed)
+        return self._jacobian.gradient(seed) * self._scales
 
     def factorise(self, damping: float) -> bool:
         """False if rounding has left the damped matrix indefinite."""
-        self._damping = damping
-        self._factor.copy_(self.gram).diagonal().add_(damping)
-        failed = self._factor.new_empty((), dtype=torch.int32)
-        torch.linalg.cholesky_ex(self._factor, out=(self._factor, failed))
+        self._damping, factor = damping, self._factor
+        if self.size <= _LARGEST_OWN_FACTOR and is_plain((factor, self.gram)):
+            gram.factorise(factor.data_ptr(), self.gram.data_ptr(), self.size, damping)
+            return float(factor[-1, -1]) > 0
+        factor.copy_(self.gram).diagonal().add_(damping)
+        failed = factor.new_empty((), dtype=torch.int32)
+        torch.linalg.cholesky_ex(factor.T, upper=True, out=(factor.T, failed))
         return not failed
 
     def _solve(self, right: Tensor) -> tuple[Tensor, Tensor]:
@@ -115,17 +128,20 @@ class System(ABC):
 
 
 class _InWeights(System):
-    def __init__(self, jacobian: Jacobian, tiles: list[range], rotate: bool, ranks: Ranks) -> None:
-        super().__init__(jacobian, jacobian.weights.count)
+    def __init__(
+        self, jacobian: Jacobian, scales: Tensor, tiles: list[range], rotate: bool, ranks: Ranks
+    ) -> None:
+        super().__init__(jacobian, scales, jacobian.weights.count)
         self._ranks = ranks
         for rows in tiles:
-            tile = self._tile(rows)
+            tile = self._measured(self._tile(rows))
             if rotate:
                 self._rotation = self._rotation or _Rotation(ranks.sum(_sketch(tile)))
                 self._rotation.apply(tile)
             _add_square(self.gram, tile)
         self._whole = tile if len(tiles) == 1 else None
         ranks.sum(self.gram)
+        ranks.sum(self.sensitivities)
 
     def correction(self, step: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         held = self._whole
@@ -133,16 +149,18 @@ class _InWeights(System):
         return self._solve(-self._ranks.sum(gradient) - self._damping * step)
 
     def in_weights(self, step: Tensor) -> Tensor:
-        return self._rotated(step, undo=True)
+        return self._rotated(step, undo=True) * self._scales
 
 
 class _InRows(System):
     """The step is Jᵀy, where r + λ·y = 0."""
 
-    def __init__(self, jacobian: Jacobian, tiles: list[range], rotate: bool) -> None:
-        super().__init__(jacobian, jacobian.rows)
+    def __init__(
+        self, jacobian: Jacobian, scales: Tensor, tiles: list[range], rotate: bool
+    ) -> None:
+        super().__init__(jacobian, scales, jacobian.rows)
         for i, rows in enumerate(tiles):
-            tile, strip = self._tile(rows).T, self.gram[rows.start : rows.stop]
+            tile, strip = self._measured(self._tile(rows)).T, self.gram[rows.start : rows.stop]
             if rotate and len(tiles) == 1:  # a rotation mixes all the rows
                 self._rotation = _Rotation(_sketch(tile))
                 self._rotation.apply(tile)
@@ -157,10 +175,10 @@ class _InRows(System):
         return change, right - self._damping * change
 
     def in_weights(self, step: Tensor) -> Tensor:
-        return self._gradient(step) if self._whole is None else self._whole @ step
+        return self._scales * (self._gradient(step) if self._whole is None else self._whole @ step)
 
 
-def linearise(objective: Objective, memory: float, rotate: bool) -> System:
+def linearise(objective: Objective, scales: Tensor, memory: float, rotate: bool) -> System:
     """The smaller system, in this many bytes. Only the one in weights can be summed over ranks."""
     weights, rows = objective.weights.count, range(len(objective.residual))
     size = min(weights, len(rows)) if objective.ranks.alone else weights
@@ -176,5 +194,5 @@ def linearise(objective: Objective, memory: float, rotate: bool) -> System:
     tiles = [rows[start : start + length] for start in rows[::length]] or [rows]
     jacobian = Jacobian(objective.residuals, objective.weights, objective.factors)
     if size < weights:
-        return _InRows(jacobian, tiles, rotate)
-    return _InWeights(jacobian, tiles, rotate, objective.ranks)
+        return _InRows(jacobian, scales, tiles, rotate)
+    return _InWeights(jacobian, scales, tiles, rotate, objective.ranks)

@@ -9,10 +9,11 @@ from sigmatower.algebra.operators import Operator, Terms, as_operator
 
 
 def checked(operators: Any, dimension: int) -> list[Operator]:
-    if not isinstance(operators, Iterable):
-        raise TypeError(f"operators must be a list or a dict, such as [{operators}]")
-    given = operators.values() if isinstance(operators, Mapping) else operators
-    requested = [as_operator(operator) for operator in given]
+    if type(operators) is not list:  # asking an abstract class is slow
+        if not isinstance(operators, Iterable):
+            raise TypeError(f"operators must be a list or a dict, such as [{operators}]")
+        operators = operators.values() if isinstance(operators, Mapping) else operators
+    requested = [as_operator(operator) for operator in operators]
     for operator in requested:
         if operator.dimension not in (None, dimension):
             raise ValueError(

@@ -116,3 +116,7 @@ def lay_out(program: Program, shapes: Sequence[Shape], repeat_short_rows: bool =
         for result in program.results
     )
     return Layout(total, max(columns, 1), max(period, 1), placed, results)
+
+
+def dense_strides(shape: Sequence[int]) -> Shape:
+    return tuple(math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape)))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sigmatower.algebra.operators import Operator, Terms
+from sigmatower.algebra.operators import Terms
 from sigmatower.jets import requests
 from sigmatower.torch.jet.compiling import differentiated, remembered, run, shaped
 from sigmatower.torch.jet.running import Inputs, Network, each
@@ -45,19 +45,19 @@ def derivatives(
 
 
 def applied(net: Network, inputs: Inputs, operators: Any) -> Any:
-    requested = requests.checked(operators, inputs.dimension)
+    requested = [operator.frozen for operator in requests.checked(operators, inputs.dimension)]
 
-    def apply(operator: Operator, y: Tensor) -> Any:
-        terms = []
-        for factors, polynomial in operator.frozen or [((), ())]:
-            terms.append(differentiated(y, polynomial, inputs))
+    def apply(operator: list[tuple[tuple[Any, ...], Terms]], y: Tensor) -> Any:
+        total = None
+        for factors, polynomial in operator or [((), ())]:
+            term = differentiated(y, polynomial, inputs)
             for factor in factors:
-                terms[-1] = terms[-1] * factor.reshape(())
-        return functools.reduce(torch.add, terms)
+                term = term * factor.reshape(())
+            total = term if total is None else total + term
+        return total
 
-    polynomials = tuple(terms for operator in requested for _, terms in operator.frozen)
-    plain = all(len(o.frozen) == 1 and not o.frozen[0][0] for o in requested)
-    if plain and len(requested) > _MOST_RESULTS:
+    polynomials = tuple([terms for operator in requested for _, terms in operator])
+    if len(requested) > _MOST_RESULTS and all(len(o) == 1 and not o[0][0] for o in requested):
         columns: dict[int, Sequence[Tensor]] = {}
 
         def column(k: int, stack: Tensor) -> Tensor:
@@ -73,7 +73,7 @@ def applied(net: Network, inputs: Inputs, operators: Any) -> Any:
             return [each(functools.partial(apply, operator), output) for operator in requested]
 
         found = run(net, inputs, polynomials, results)
-    named = isinstance(operators, Mapping)
+    named = type(operators) is not list and isinstance(operators, Mapping)
     return dict(zip(operators, found, strict=True)) if named else tuple(found)
 
 
@@ -177,4 +177,7 @@ def laplacian(
 ) -> Any:
     """Δ to this power (2 is the biharmonic operator), shaped like `net(x)`."""
     inputs = Inputs(x, point_axes, almost_everywhere)
-    return applied(net, inputs, [remembered(requests.laplacian, inputs.dimension, power)])[0]
+    ((_, terms),) = remembered(requests.laplacian, inputs.dimension, power).frozen
+    return run(
+        net, inputs, (terms,), functools.partial(each, lambda y: differentiated(y, terms, inputs))
+    )

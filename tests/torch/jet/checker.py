@@ -62,6 +62,9 @@ def check(net, x=None, *, order=4, reference=None, weights=(), tolerance=1e-9, *
     leaves = [x, *weights, *(net.parameters() if isinstance(net, nn.Module) else ())]
     leaves = [leaf for leaf in leaves if leaf.requires_grad]
     got = derivatives(net, x, operators(x.shape[1], order), **options)
+    # The second call repeats the outcomes of the first, and asks few rules.
+    again = derivatives(net, x, operators(x.shape[1], order), **options)
+    torch.testing.assert_close(again, got, rtol=0, atol=0, equal_nan=True)
     want = nested(reference or net, x, order)
     want.append(along(want[0], x, [1.0] + [0.0] * (x.shape[1] - 1)))
     for k, (a, b) in enumerate(zip(got, want, strict=True)):

@@ -12,6 +12,7 @@ from torch._C import _are_functorch_transforms_active
 
 from sigmatower.backends.torch import fused, steps, traced
 from sigmatower.backends.torch.fused import recorded, row_gradients
+from sigmatower.backends.torch.memory import recalled
 from sigmatower.backends.torch.op import is_plain
 from sigmatower.kernels.chain import Chain, split
 from sigmatower.kernels.cpu.fusion import profile
@@ -42,6 +43,9 @@ def obstacle(chain: Chain, arrays: Sequence[Tensor], rows: int) -> str:
 
 def run(chain: Chain, arrays: Sequence[Tensor], rows: int) -> Sequence[Tensor]:
     """The outputs, each a fresh tensor in `shape_of` its slot."""
+    mode = torch.get_num_threads(), torch.is_grad_enabled()
+    if is_plain(()) and (ready := recalled(_prepared, arrays, chain, rows, mode)):
+        return ready(arrays)
     if not is_plain(arrays):
         if not steps.is_traced():
             return steps.whole(chain, arrays, rows)
@@ -52,6 +56,13 @@ def run(chain: Chain, arrays: Sequence[Tensor], rows: int) -> Sequence[Tensor]:
     if not profile(chain).obstacle(rows):
         return _fused(fused.run, chain, arrays, rows)
     return (steps.whole if _wanted(arrays) else steps.batched)(chain, arrays, rows)
+
+
+def _prepared(arrays: Sequence[Tensor], chain: Chain, rows: int, mode: object) -> fused.Pass | None:
+    """The usual call, which is one fused pass."""
+    if not is_plain(arrays) or profile(chain).obstacle(rows) or profile(chain).heavy_shared:
+        return None
+    return fused.prepared(chain, arrays, rows, _wanted(arrays))
 
 
 def _wanted(arrays: Sequence[Tensor]) -> tuple[int, ...]:

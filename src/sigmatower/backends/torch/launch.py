@@ -6,16 +6,17 @@ import math
 import mmap
 import sys
 from collections.abc import Callable, Sequence
+from operator import call
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from sigmatower.backends.torch.memory import start, stored
+from sigmatower.backends.torch.memory import starts, stored
 from sigmatower.kernels.cpu import threads
 from sigmatower.kernels.cpu.elementwise import Launch
 from sigmatower.kernels.cpu.vectors import STORAGE
-from sigmatower.kernels.layout import Operand, Shape
+from sigmatower.kernels.layout import Operand, Shape, dense_strides
 from sigmatower.program.programs import program_for
 
 threads.share_openmp(torch._C.__file__)
@@ -25,6 +26,8 @@ Plan: TypeAlias = Callable[[Sequence[Tensor]], list[Tensor]]
 Turned: TypeAlias = tuple[int, ...]
 
 _CPU = torch.device("cpu")
+#: (shape, strides, dtype) to a new tensor, with none of torch's parsing and dispatching.
+empty_strided: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 _LARGE = 1 << 25  # bytes from which malloc maps fresh memory every time
 
 
@@ -62,6 +65,13 @@ def empty(shape: Shape, dtype: torch.dtype) -> Tensor:
     return tensor
 
 
+def maker(shape: Shape, dtype: torch.dtype) -> Callable[[], Tensor]:
+    """`empty`, for a caller who needs many."""
+    if math.prod(shape) * dtype.itemsize >= _LARGE:
+        return functools.partial(empty, shape, dtype)
+    return functools.partial(empty_strided, tuple(shape), dense_strides(shape), dtype)
+
+
 @functools.cache
 def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)
@@ -97,9 +107,11 @@ def _plan(key: str, turned: Turned, *described: tuple[Shape, torch.dtype, Shape,
         if i not in launch.interleaved
         and (placed.repeat or negated[i] or not _is_dense(shapes[i], strides[i]))
     ]
-    counts = [math.prod(placed.stored) for placed in launch.layout.operands]
-    # A full result is made like an operand where it can be, which takes half the time.
-    in_full: list[tuple[int | None, Shape, torch.dtype]] = []
+    sizes = [
+        math.prod(placed.stored) * dtype.itemsize
+        for placed, dtype in zip(launch.layout.operands, dtypes, strict=True)
+    ]
+    makers: list[Callable[[], Tensor]] = []
     summed: list[tuple[int, torch.dtype, bool]] = []
     rearranged: list[tuple[int, Operand, bool]] = []
     for i, (placed, result) in enumerate(zip(launch.layout.results, program.results, strict=True)):
@@ -107,20 +119,15 @@ def _plan(key: str, turned: Turned, *described: tuple[Shape, torch.dtype, Shape,
         if placed.kind != "full":
             summed.append((i, dtypes[like], turn))
             continue
-        small = math.prod(placed.stored) * dtypes[like].itemsize < _LARGE
-        same = placed.stored == shapes[like] and _is_dense(shapes[like], strides[like]) and not turn
-        in_full.append((like if small and same else None, placed.stored, dtypes[like]))
+        makers.append(maker(placed.stored, dtypes[like]))
         rearranged += [(i, placed, turn)] if placed.repeat or turn else []
 
     def run(operands: Sequence[Tensor]) -> list[Tensor]:
         arrays = list(operands)
         for i, placed in copied:
             arrays[i] = arrange(stored(arrays[i].T if i in turned else arrays[i]), placed)
-        outputs = [
-            empty(shape, dtype) if like is None else torch.empty_like(operands[like])
-            for like, shape, dtype in in_full
-        ]
-        if sums := launch(*map(start, arrays, counts), *map(Tensor.data_ptr, outputs)):
+        outputs = [*map(call, makers)]
+        if sums := launch(*starts(arrays, sizes), *map(Tensor.data_ptr, outputs)):
             for (i, dtype, turn), array in zip(summed, sums, strict=True):
                 outputs.insert(i, _as_tensor(array.T if turn else array, dtype))
         for i, placed, turn in rearranged:

@@ -17,9 +17,9 @@ from torch._C import (
     _are_functorch_transforms_active,
     _dispatch_tls_is_dispatch_key_included,
     _get_tracing_state,
+    _has_storage,
     _len_torch_dispatch_stack,
 )
-from torch._C._dynamo.guards import TensorGuards
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
@@ -27,6 +27,7 @@ from torch.compiler import is_compiling
 
 from sigmatower.backends.torch import aten, cuda, launch, onnx
 from sigmatower.backends.torch.launch import Turned
+from sigmatower.backends.torch.memory import recalled
 from sigmatower.program.programs import program_for
 
 _library = torch.library.Library("sigmatower", "DEF")
@@ -54,7 +55,7 @@ def is_plain(tensors: Iterable[Tensor], or_cuda: bool = False) -> bool:
         return False
     for x in tensors:  # a generator would double the cost of a small call
         here = x.is_cpu or (or_cuda and x.is_cuda)
-        if not (type(x) in _PLAIN_TYPES and here and torch._C._has_storage(x)):
+        if not (type(x) in _PLAIN_TYPES and here and _has_storage(x)):
             return False
         if x._is_zerotensor():  # it has no memory until the dispatcher gives it some
             return False
@@ -90,29 +91,15 @@ def transposed(tensors: Sequence[Tensor], turned: Turned) -> list[Tensor]:
 
 
 def _cpu_plan(key: str, operands: Sequence[Tensor], turned: Turned) -> launch.Plan | None:
-    """The plan of a plain call on the CPU.
-
-    Reading each tensor's kind, dtype, shape and strides from Python would be a third of a small
-    call. torch's guards compare them at once.
-    """
+    """The plan of a plain call on the CPU."""
     first = operands[0]
-    if not is_plain(()) or type(first) not in _PLAIN_TYPES:
+    if type(first) not in _PLAIN_TYPES or not is_plain(()):
         return None
-    known = _recent_plans(key, turned, first.shape)
-    for fits, plan in known:
-        if fits(*operands):
-            return plan
-    if not is_plain(operands):
-        return None
-    plan = launch.plan_for(key, operands, turned)
-    guards = TensorGuards(*operands, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    known[:] = (guards.check, plan), *known[:3]
-    return plan
+    return recalled(_new_plan, operands, key, turned, first.shape)
 
 
-@functools.lru_cache(256)
-def _recent_plans(*call: Any) -> list[tuple[Callable[..., bool], launch.Plan]]:
-    return []
+def _new_plan(operands: Sequence[Tensor], key: str, turned: Turned, _: Any) -> launch.Plan | None:
+    return launch.plan_for(key, operands, turned) if is_plain(operands) else None
 
 
 def _launch(key: str, operands: Sequence[Tensor]) -> list[Tensor]:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from sigmatower.backends.torch import fused, steps
-from sigmatower.backends.torch.memory import dense
 from sigmatower.kernels.chain import Chain
 from sigmatower.kernels.cpu import fusion
 from sigmatower.kernels.stepwise import shape_of
@@ -48,7 +47,8 @@ def _forward(key: str, arrays: Sequence[Tensor], rows: int, wanted: list[int]) -
     """The outputs, then the block that is saved for the backward pass."""
     call = _launch(key, len(arrays), rows, *wanted)
     saved = call.new_saved(fusion.most_saved(call.chain, rows) if wanted else 0)
-    return [*call.forward(saved.data_ptr(), [*map(dense, arrays)]), saved]
+    arrays, inputs = call.gate(arrays)(arrays)
+    return [*call.forward(saved.data_ptr(), inputs), saved]
 
 
 def _forward_shapes(
@@ -71,7 +71,8 @@ def _backward(
     seeds: Sequence[Tensor],
 ) -> list[Tensor]:
     call = _launch(key, len(arrays), rows, *wanted)
-    return call.backward(saved[: call.saved], arrays, dict(zip(given, seeds, strict=True)))
+    tensors = [saved[: call.saved], *arrays, *seeds]
+    return call.backward(tensors, tuple(given))(tensors)
 
 
 def _backward_shapes(

@@ -168,7 +168,9 @@ class Table:
                 plan += encode(word)
         self.entry = kernel(_entry)
         self._plan, self._held = np.array(plan, np.int64), (kernels, tables)
-        self._pack = struct.Struct(f"{len(position)}q").pack
+        self._pack = functools.partial(
+            struct.Struct(f"{len(position)}q").pack, address_of(self._plan)
+        )
 
     def shares(self, rows: int, most: int) -> tuple[int, int]:
         """The number of parts for at most this many threads, and the bytes of memory for each."""
@@ -178,7 +180,7 @@ class Table:
 
     def arguments(self, rows: int, parts: int, memory: int, size: int, *given: int) -> bytes:
         """`memory` is the address of `parts`·`size` bytes, with any content."""
-        return self._pack(address_of(self._plan), rows, parts, memory, size, 0, 0, *given)
+        return self._pack(rows, parts, memory, size, 0, 0, *given)
 
     def run(self, rows: int, *given: int) -> NDArray[np.uint8]:
         """Make the calls, and return memory that starts with the sums.

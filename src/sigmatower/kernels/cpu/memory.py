@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 # A smaller block costs little, and a larger one is too much to keep.
 _RECYCLED = range(1 << 22, 1 << 29)
 _idle: dict[int, list[NDArray[np.uint8]]] = {}
+_BYTE = np.dtype(np.uint8)
+_DATA = object.__basicsize__
 _read_word = ctypes.c_size_t.from_address
 
 
@@ -25,7 +27,7 @@ def address(array: NDArray[Any], dtype: np.dtype[Any], count: int) -> int:
 
 def address_of(array: NDArray[Any]) -> int:
     """For an array that was made to fit: `array.ctypes.data` without its microsecond."""
-    return _read_word(id(array) + object.__basicsize__).value
+    return _read_word(id(array) + _DATA).value
 
 
 def allocate(size: int) -> NDArray[np.uint8]:
@@ -35,15 +37,14 @@ def allocate(size: int) -> NDArray[np.uint8]:
     take longer than a whole training step. Any other large request frees all idle blocks, so no
     more is kept than was last in use.
     """
-    if size in _RECYCLED:
-        try:
-            block = _idle[size].pop()
-        except LookupError:
-            _idle.clear()
-            block = np.empty(size + 64, np.uint8)
-    else:
-        block = np.empty(size + 64, np.uint8)
-    aligned = block[-address_of(block) % 64 :][:size]
-    if size in _RECYCLED:
+    recycled = size in _RECYCLED
+    try:
+        block = _idle[size].pop() if recycled else np.empty(size + 64, _BYTE)
+    except LookupError:
+        _idle.clear()
+        block = np.empty(size + 64, _BYTE)
+    skipped = -address_of(block) % 64
+    aligned = block[skipped : skipped + size]
+    if recycled:
         weakref.finalize(aligned, lambda: _idle.setdefault(size, []).append(block)).atexit = False
     return aligned

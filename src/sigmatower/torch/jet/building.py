@@ -162,8 +162,10 @@ def contract(name: str, a: Any, left: str, b: Any, right: str, out: str) -> Any:
 
 def check_dtypes(name: str, a: Tensor, b: Tensor) -> None:
     """What autocast has made of a weight meets a jet in the jet's dtype."""
-    if a.dtype != b.dtype and not is_autocasting(b.device):
-        raise RuntimeError(f"{name} needs operands of one dtype, got {a.dtype} and {b.dtype}")
+    if a.dtype != b.dtype:
+        if not is_autocasting(b.device):
+            raise RuntimeError(f"{name} needs operands of one dtype, got {a.dtype} and {b.dtype}")
+        first_jet([a, b]).call.unrepeatable()
 
 
 def moved(

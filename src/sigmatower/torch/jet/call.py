@@ -1,13 +1,15 @@
 """What the jets of one call to `derivatives` share: the tensors behind their graph."""
 
+import functools
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C import _is_fwd_grad_enabled
 from torch.utils._python_dispatch import _disable_current_modes
 
 from sigmatower.backends.torch import as_operand, chains
@@ -17,12 +19,13 @@ from sigmatower.jets.planning import Plan
 from sigmatower.jets.recording import Recording
 from sigmatower.kernels.chain import Chain
 from sigmatower.kernels.layout import Shape
-from sigmatower.torch.jet.points import Placed, Points, by_rows, from_rows, per_point
-from sigmatower.torch.jet.snapshots import Snapshot
+from sigmatower.torch.jet.points import Placed, Points, by_rows, from_rows, is_by_rows, per_point
+from sigmatower.torch.jet.snapshots import Bytes, Copy, Weights, weights_like
 
-_PLAIN = Tensor, torch.nn.Parameter
+PLAIN = Tensor, torch.nn.Parameter
 # A CUDA graph holds bare addresses, so the constants that it reads must outlive their cache.
 _CAPTURED: set[Plan] = set()
+_NOTHING = nullcontext()
 
 
 def working(dtype: torch.dtype) -> str:
@@ -30,13 +33,22 @@ def working(dtype: torch.dtype) -> str:
     return "float64" if dtype is torch.float64 else "float32"
 
 
+def _working(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype is torch.float64 else torch.float32
+
+
 def is_autocasting(device: torch.device) -> bool:
-    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return (kind := _autocast_type(device)) is not None and torch.is_autocast_enabled(kind)
+
+
+@functools.lru_cache(64)
+def _autocast_type(device: torch.device) -> str | None:
+    return device.type if torch.amp.is_autocast_available(device.type) else None
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     """It would round every derivative to three digits."""
-    return torch.autocast(device.type, enabled=False) if is_autocasting(device) else nullcontext()
+    return torch.autocast(device.type, enabled=False) if is_autocasting(device) else _NOTHING
 
 
 def example(n: Any) -> Any:
@@ -52,13 +64,23 @@ def _size(x: Tensor) -> int:
 
 def on_host() -> AbstractContextManager[Any]:
     """For work on the places of elements, which no trace or transform may take for the user's."""
-    return nullcontext() if is_plain(()) else _unobserved()
+    return _NOTHING if is_plain(()) else _unobserved()
 
 
 @contextmanager
 def _unobserved() -> Iterator[None]:
     with _disable_current_modes(), torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction():
         yield
+
+
+class Use(NamedTuple):
+    """A number or a tensor that has become a node."""
+
+    given: Any
+    node: Node
+    dtype: torch.dtype = torch.float64
+    points: Points | None = None
+    kind: Weights | None = None
 
 
 class Call(Recording[Tensor]):
@@ -70,6 +92,8 @@ class Call(Recording[Tensor]):
         #: The lengths of the axes of points.
         self.counts = counts
         self.device = xs[0].device
+        #: What rules may read of it that never changes.
+        self.setting = counts, self.device
         self.grad_enabled = torch.is_grad_enabled()
         #: Whether Dirac terms are an error.
         self.strict = strict
@@ -89,11 +113,58 @@ class Call(Recording[Tensor]):
         self.wrapper = running_ddp_module()
         #: If it is a list, it receives each chain that runs, with why it is not fused.
         self.log: list[tuple[Chain, str]] | None = None
-        self._watched: list[Tensor] = []
+        #: The tensors that the network may not use, and their edges in autograd's graph.
+        self._watched: dict[int, Tensor] = {}
+        self._ends: set[tuple[Any, int]] = set()
         self._cleared: set[Any] = set()
-        self._snapshots: list[tuple[Snapshot, Points | None, int]] = []
+        self._snapshots: list[tuple[Bytes | Copy, Points | None, Node]] = []
         #: By the identity of a tensor's base, which the tensor keeps from being reused.
-        self._used: dict[tuple[int, torch.dtype, Points | None], tuple[Snapshot, Node, Tensor]] = {}
+        self._used: dict[tuple[int, torch.dtype, Points | None], tuple[Bytes | Copy, Node, Tensor]]
+        self._used = {}
+        self._uses: list[Use | None] | None = None
+
+    def is_ordinary(self) -> bool:
+        """Whether no guard has anything to say about an operation now."""
+        return (
+            self.is_open
+            and not (self.traced or self.replaced)
+            and (torch.is_grad_enabled() or (not self.grad_enabled and _is_fwd_grad_enabled()))
+            and running_ddp_module() is self.wrapper
+        )
+
+    @contextmanager
+    def noting(self) -> Iterator[list[Use | None]]:
+        """What a rule takes from the call, with None for whatever it could not `repeat`."""
+        uses: list[Use | None] = []
+        outer, self._uses = self._uses, uses
+        try:
+            yield uses
+        finally:
+            self._uses = outer
+            if outer is not None:
+                outer += uses
+
+    def unrepeatable(self) -> None:
+        """The rule that is running depends on more than its arguments' nodes and kinds."""
+        if self._uses is not None:
+            self._uses.append(None)
+
+    def repeat(self, uses: Sequence[Use], tensors: Sequence[Tensor]) -> bool:
+        """The same uses of other tensors, which are given by place. Do they give the same nodes?"""
+        for given, node, dtype, points, kind in uses:
+            if type(given) is float:
+                found = self.operand(given, dtype)
+            else:
+                found = self._taken(tensors[given], dtype, points, kind)
+            if found is not node:
+                return False
+        return True
+
+    def foreign(
+        self, function: Callable[..., Tensor], args: Sequence[Node], shape: Shape, rows: int
+    ) -> Node:
+        self.unrepeatable()
+        return super().foreign(function, args, shape, rows)
 
     def run_chain(self, chain: Chain, arrays: Sequence[Tensor], rows: int) -> Sequence[Tensor]:
         if self.log is not None:
@@ -101,14 +172,14 @@ class Call(Recording[Tensor]):
         return chains.run(chain, arrays, rows)
 
     def constants(self, plan: Plan) -> dict[int, Tensor]:
-        lasting = is_plain(())
         if self.traced or (found := plan.constants.get(self.device)) is None:
+            lasting = is_plain(())
             tables = ((slot, s) for slot, s in plan.sources.items() if type(s) is Table)
             with torch.inference_mode(not lasting and torch.is_inference_mode_enabled()):
                 found = {slot: torch.tensor(t.array, device=self.device) for slot, t in tables}
             if lasting:
                 plan.constants[self.device] = found
-        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if found and self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             _CAPTURED.add(plan)
         return found
 
@@ -119,52 +190,75 @@ class Call(Recording[Tensor]):
         return x.shape
 
     def by_rows(self, x: Tensor, points: Points) -> Tensor:
+        if not self.traced and is_by_rows(x.shape, points):
+            return x
         return by_rows(x, points, self.example_shape(x, points), self.lengths(points))
 
     def from_rows(self, array: Tensor, placed: Placed) -> Tensor:
+        if not self.traced and is_by_rows(placed.shape, placed.points):
+            return array
         return from_rows(array, placed, self.lengths(placed.points))
 
     def operand(self, x: Any, dtype: torch.dtype, points: Points | None = None) -> Node:
         """A number, or a plain tensor that broadcasts against a jet with these points."""
         if not isinstance(x, Tensor):
-            return self.number(as_operand(float(x)), float(x))
+            node = self.number(as_operand(x := float(x)), x)
+            if self._uses is not None:
+                self._uses.append(Use(x, node))
+            return node
         if points is None or all(x.ndim < -a or x.shape[a] == 1 for a, _, _ in points.axes):
             return self._copy(x, dtype, None)
         shape = [1] * max(0, -min(own.axis for own in points.axes) - x.ndim) + list(x.shape)
         for axis, inner, count in points.axes:
             if x.ndim < -axis or x.shape[axis] == 1:
                 shape[axis] = max(shape[axis], inner * count)
-        return self._copy(x.expand(shape), dtype, points)
+        return self._copy(x if x.shape == tuple(shape) else x.expand(shape), dtype, points)
 
     def placed(self, x: Tensor, points: Points, dtype: torch.dtype | None = None) -> Placed:
         """A plain tensor that has these points."""
         return Placed(self._copy(x, dtype or x.dtype, points), points)
 
     def _copy(self, x: Tensor, dtype: torch.dtype, points: Points | None) -> Node:
+        if type(x) not in PLAIN and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__:
+            self.check_closure(x)
+            x = x.as_subclass(Tensor)
+        return self._taken(x, dtype, points, weights_like(x, _working(dtype), self.device))
+
+    def _taken(
+        self, x: Tensor, dtype: torch.dtype, points: Points | None, kind: Weights | None
+    ) -> Node:
         """A tensor that is used again unchanged is the same node, so a network that is called
         twice on the same points runs once."""
         if self._watched and x.requires_grad:
             self.check_closure(x)
-        if type(x) not in _PLAIN and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__:
-            x = x.as_subclass(Tensor)
-        key = id(x if x._base is None else x._base), dtype, points
+        base = x if x._base is None else x._base
+        key = id(base), dtype, points
         if (before := self._used.get(key)) and before[0].matches(x):
-            return before[1]
-        name = working(dtype)
-        snapshot = Snapshot(x, getattr(torch, name), self.device)
-        shape = self.example_shape(x, points)
-        if points is None:
-            node = self.given(snapshot.tensor, shape, name)
+            node = before[1]
         else:
-            node = self.given(snapshot.tensor, per_point(shape, points), name, points.rows)
-        self._snapshots.append((snapshot, points, node.data))
-        self._used[key] = snapshot, node, x
+            snapshot: Bytes | Copy
+            shape: Shape
+            if kind and base.is_leaf:
+                snapshot, shape = Bytes(x, kind), kind.shape
+            else:
+                snapshot = Copy(x, _working(dtype), self.device)
+                shape = self.example_shape(x, points)
+            if points is None:
+                node = self.given(snapshot.tensor, shape, working(dtype))
+            else:
+                shape = per_point(shape, points)
+                node = self.given(snapshot.tensor, shape, working(dtype), points.rows)
+            self._snapshots.append((snapshot, points, node))
+            self._used[key] = snapshot, node, x
+        if self._uses is not None:
+            self._uses.append(Use(x, node, dtype, points, kind))
         return node
 
     def run(self, plan: Plan) -> list[Tensor]:
-        for snapshot, points, place in self._snapshots:
+        self.unrepeatable()
+        for snapshot, points, node in self._snapshots:
             tensor = snapshot.then()
-            self.arrays[place] = tensor if points is None else self.by_rows(tensor, points)
+            self.arrays[node.data] = tensor if points is None else self.by_rows(tensor, points)
         return super().run(plan)
 
     def operands(self) -> dict[int, tuple[Tensor, Points | None]] | None:
@@ -179,6 +273,8 @@ class Call(Recording[Tensor]):
 
     def restore(self) -> bool:
         """Put the values back into the replaced tensors that are still around. Are there any?"""
+        if not self.replaced:
+            return False
         kept = [(tensor, values) for ref, values in self.replaced if (tensor := ref()) is not None]
         for tensor, values in kept:
             tensor.detach().copy_(values)
@@ -187,20 +283,23 @@ class Call(Recording[Tensor]):
 
     def watch(self, xs: Sequence[Tensor]) -> None:
         """From now on, the network may use these tensors only through its arguments."""
-        bases = (x._base for x in xs if x._base is not None and _size(x._base) == _size(x))
-        self._watched = [x for x in (*xs, *bases) if x.requires_grad]
+        for x in xs:
+            base = x._base
+            for tensor in (x,) if base is None or _size(base) != _size(x) else (x, base):
+                if tensor.requires_grad:
+                    self._watched[id(tensor)] = tensor
+                    if tensor.grad_fn:
+                        self._ends.add((tensor.grad_fn, tensor.output_nr))
 
     def check_closure(self, tensor: Tensor) -> None:
         """A tensor that autograd knows to depend on the caller's x would pass for a constant."""
-        if not self._watched:
+        if not (watched := self._watched):
             return
-        found = any(x is tensor or x is tensor._base for x in self._watched)
-        ends = {(x.grad_fn, x.output_nr) for x in self._watched if x.grad_fn}
-        edges = [(tensor.grad_fn, tensor.output_nr)]
+        found = id(tensor) in watched or id(tensor._base) in watched
+        edges: list[Any] = [(tensor.grad_fn, tensor.output_nr)] if tensor.grad_fn else []
         while edges and not found:
             step, _ = edge = edges.pop()
-            leaf = getattr(step, "variable", None)
-            found = edge in ends or any(x is leaf for x in self._watched)
+            found = edge in self._ends or id(getattr(step, "variable", None)) in watched
             if step is not None and step not in self._cleared:
                 self._cleared.add(step)
                 edges += step.next_functions
@@ -213,6 +312,7 @@ class Call(Recording[Tensor]):
 
     def value(self, placed: Placed, dtype: torch.dtype) -> Tensor:
         """A jet's value, cut from the graph, to read only."""
+        self.unrepeatable()
         with torch.no_grad(), without_autocast(self.device):
             array = self.read(placed.node).detach()
         return self.from_rows(array, placed).to(dtype)

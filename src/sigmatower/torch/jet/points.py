@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sigmatower.jets.graph import Node
-from sigmatower.kernels.layout import Shape
+from sigmatower.kernels.layout import Shape, dense_strides
 
 
 class Axis(NamedTuple):
@@ -82,6 +82,11 @@ def leading(counts: Shape, ndim: int) -> Points:
     return Points(0, tuple(Axis(i - ndim, 1, n) for i, n in enumerate(counts) if n != 1))
 
 
+@functools.lru_cache(256)
+def before_new_axis(points: Points) -> Points:
+    return points.on(own.axis - 1 for own in points.axes)
+
+
 def mixing(name: str) -> ValueError:
     return ValueError(
         f"{name} mixes, reorders or drops points, so its result has no derivative at each point; "
@@ -89,10 +94,6 @@ def mixing(name: str) -> ValueError:
         "torch.cat, torch.where), or take what all points share from x.detach() or from outside. "
         "If one point spans several axes of x, as particles do, pass point_axes=1"
     )
-
-
-def dense_strides(shape: Sequence[int]) -> Shape:
-    return tuple(math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape)))
 
 
 class _Factor(NamedTuple):
@@ -135,6 +136,12 @@ def per_point(shape: Shape, points: Points) -> Shape:
     for axis, _, count in points.axes:
         own[axis] //= count
     return tuple(own)
+
+
+@functools.lru_cache(1024)
+def is_by_rows(shape: Shape, points: Points) -> bool:
+    """Whether a tensor of this shape is already as a chain takes it."""
+    return len(shape) == 2 and points.axes == ((-2, 1, shape[0]),)
 
 
 def by_rows(tensor: Tensor, points: Points, shape: Shape, lengths: Sequence[int]) -> Tensor:

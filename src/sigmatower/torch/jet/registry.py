@@ -19,6 +19,9 @@ ALIASING: set[Any] = set()
 #: Where the docs list each operation.
 SECTIONS: dict[Any, str] = {}
 
+#: What operations have given, or None where it cannot be repeated; see `outcomes`.
+OUTCOMES: dict[Any, Any] = {}
+
 NAMESPACES = torch, Tensor, torch.nn.functional, torch.special, torch.linalg
 _DUNDERS = {"div": "truediv", "floor_divide": "floordiv", "remainder": "mod"}
 # Their in-place forms change the shape or the graph, and not the values.
@@ -43,6 +46,7 @@ def rule(*operations: Any, section: str = "", aliasing: bool = False) -> Callabl
     found = spellings(*operations)
 
     def declare(function: Rule) -> Rule:
+        OUTCOMES.clear()
         for operation in found:
             RULES[operation], SECTIONS[operation] = function, section
             (ALIASING.add if aliasing else ALIASING.discard)(operation)

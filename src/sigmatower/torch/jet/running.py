@@ -1,11 +1,10 @@
 """Run a network on jets, and its graph on the points."""
 
-import contextlib
 import math
 import operator
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -13,13 +12,14 @@ from torch import Tensor
 
 from sigmatower.algebra.channels import channels
 from sigmatower.algebra.operators import Terms
+from sigmatower.backends.torch.op import is_plain
 from sigmatower.backends.torch.steps import is_traced
 from sigmatower.jets import graph, nesting, requests
 from sigmatower.jets.planning import Plan
 from sigmatower.torch.jet import guards
 from sigmatower.torch.jet.building import content_of
 from sigmatower.torch.jet.call import Call, without_autocast
-from sigmatower.torch.jet.points import SUMMED, Placed, leading, mixing
+from sigmatower.torch.jet.points import SUMMED, Placed, before_new_axis, leading, mixing
 from sigmatower.torch.jet.tensor import Jet
 from sigmatower.torch.jet.traced import TracedCall
 
@@ -83,6 +83,14 @@ def each(function: Callable[[Any], Any], output: Any) -> Any:
     raise TypeError(f"the network must return tensors made from x, got {type(output).__name__}")
 
 
+def _leaves(output: Any) -> list[Any]:
+    if type(output) is Jet:
+        return [output]
+    leaves: list[Tensor] = []
+    each(leaves.append, output)
+    return leaves
+
+
 def differentiated(y: Any, polynomials: Any, inputs: Inputs, stacked: bool = False) -> Any:
     """One polynomial in the partial derivatives applied to y, or several along a new last axis."""
     polynomials = polynomials if stacked else (polynomials,)
@@ -95,7 +103,7 @@ def differentiated(y: Any, polynomials: Any, inputs: Inputs, stacked: bool = Fal
         polynomials = requests.shifted(polynomials, inputs.first)
     node, points = nesting.differentiate(content.node, polynomials, y.call.strict), content.points
     if stacked:
-        return y.like(node, points.on(own.axis - 1 for own in points.axes))
+        return y.like(node, before_new_axis(points))
     return y.like(graph.reshape(node, content.node.shape))
 
 
@@ -106,26 +114,33 @@ def run(
     if torch.compiler.is_dynamo_compiling():  # it would only trace the bookkeeping
         return torch.compiler.disable(run)(net, inputs, polynomials, results)
     order = channels(polynomials).algebra.order  # a request that is too large is refused here
-    outer = next((x for x in inputs.xs if type(x) is Jet and type(x.content) is Placed), None)
-    if outer is not None:
-        return _nested(net, inputs, outer, order, results)
+    xs: list[Any] = []
+    for x in inputs.xs:
+        if type(x) is Jet and type(x.content) is Placed:
+            return _nested(net, inputs, x, order, results)
+        xs.append(content_of(x))
 
-    xs: list[Any] = [x.content if type(x) is Jet else x for x in inputs.xs]
     # With no points there is nothing to mix, and the arrays may as well be one point's.
     counts = inputs.counts if math.prod(inputs.counts) else ()
-    call = (TracedCall if is_traced() else Call)(xs, counts, inputs.strict)
-    call.order = order
-    with _recording(call):
-        starts = [call.placed(x, leading(call.counts, x.ndim)) for x in xs]
-        call.watch(xs)
-        found = results(_output(net, call, inputs, starts))
-        jets: list[Jet] = []
-        each(lambda y: jets.append(y) if type(y) is Jet else None, found)
-        moving = [jet for jet in jets if type(jet.content) is Placed]
-        for jet in moving:
-            if jet.points.rows:
-                raise mixing(call.makers[jet.points.rows])
-        values = iter(call.results([(jet.placed, jet.dtype) for jet in moving], inputs.accept))
+    call = (Call if is_plain(()) or not is_traced() else TracedCall)(xs, counts, inputs.strict)
+    call.order, forward_mode = order, torch._C._is_fwd_grad_enabled()
+    try:
+        torch._C._set_fwd_grad_enabled(True)  # so that a custom Function shows by switching it off
+        with without_autocast(call.device), _UNCOMPILED:
+            starts = [call.placed(x, leading(call.counts, x.ndim)) for x in xs]
+            call.watch(xs)
+            found = results(_output(net, call, inputs, starts))
+            wanted = []
+            for y in _leaves(found):
+                if type(y) is Jet and type(content := y.content) is Placed:
+                    if content.points.rows:
+                        raise mixing(call.makers[content.points.rows])
+                    wanted.append((content, y.dtype))
+            values = iter(call.results(wanted, inputs.accept))
+    finally:
+        torch._C._set_fwd_grad_enabled(forward_mode)
+        call.is_open = False
+        call.restore()
     return each(
         lambda y: (
             y if type(y) is not Jet else next(values) if type(y.content) is Placed else y.content
@@ -156,8 +171,7 @@ def _output(net: Network, call: Call, inputs: Inputs, starts: Sequence[Placed]) 
         for argument in arguments:
             del call.arguments[id(argument)]
 
-    leaves: list[Tensor] = []
-    each(leaves.append, output)
+    leaves = _leaves(output)
     for leaf in leaves:
         if type(leaf) is Jet and leaf.call is not call:
             raise RuntimeError("the network returned a value from another call to derivatives")
@@ -167,7 +181,7 @@ def _output(net: Network, call: Call, inputs: Inputs, starts: Sequence[Placed]) 
             raise mixing("sum")
     if call.restore():
         raise guards.plain_target("an in-place update")
-    if leaves and not any(type(leaf) is Jet for leaf in leaves):
+    if leaves and Jet not in map(type, leaves):
         raise RuntimeError(
             "the network returns nothing that is made from its argument, so every derivative would "
             "be zero; use the argument and not the outer x, and remove the detach() if it has one"
@@ -219,24 +233,10 @@ def _nested(
     for start, width in pairs:
         own.append(graph.variable(start.node, first, width))
         first += width
-    jets: list[Jet] = []
-    each(lambda y: jets.append(y) if type(y) is Jet and type(y.content) is Placed else None, found)
+    jets = [y for y in _leaves(found) if type(y) is Jet and type(y.content) is Placed]
     nodes = nesting.identified(tuple(jet.node for jet in jets), tuple(own))
     new = {id(jet): jet.like(node) for jet, node in zip(jets, nodes, strict=True)}
     return each(lambda y: new.get(id(y), y), found)
-
-
-@contextlib.contextmanager
-def _recording(call: Call) -> Iterator[None]:
-    forward_mode = torch._C._is_fwd_grad_enabled()
-    torch._C._set_fwd_grad_enabled(True)  # so that a custom Function shows by switching it off
-    try:
-        with without_autocast(call.device), _UNCOMPILED:
-            yield
-    finally:
-        torch._C._set_fwd_grad_enabled(forward_mode)
-        call.is_open = False
-        call.restore()
 
 
 class _Uncompiled:

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from sigmatower.jets import functions, graph
+from sigmatower.kernels.layout import dense_strides
 from sigmatower.torch.jet.call import Call
 from sigmatower.torch.jet.points import (
     Axis,
     Placed,
     Points,
-    dense_strides,
     leading,
     locate,
     mixing,

@@ -18,8 +18,17 @@ from sigmatower.jets import graph
 from sigmatower.program.formula import Formula
 from sigmatower.torch.jet import guards, views
 from sigmatower.torch.jet.call import Call, working
+from sigmatower.torch.jet.outcomes import Repeating
 from sigmatower.torch.jet.points import SUMMED, Placed, Points, mixing
-from sigmatower.torch.jet.registry import ALIASING, ANY, OUT_OF_PLACE, RULES, name_of, takes
+from sigmatower.torch.jet.registry import (
+    ALIASING,
+    ANY,
+    OUT_OF_PLACE,
+    RULES,
+    SECTIONS,
+    name_of,
+    takes,
+)
 from sigmatower.torch.jet.selections import Content
 from sigmatower.torch.jet.views import Storage, View
 
@@ -29,6 +38,7 @@ _UFUNCS = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div", 
 _UFUNCS |= {"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge"}
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 _SEQUENCES = tuple, list
+_new = Tensor._make_wrapper_subclass
 
 
 class _TracedShape:
@@ -62,18 +72,17 @@ class Jet(Tensor, Recorded):
     def of(call: Call, content: Content, dtype: torch.dtype, window: View | None = None) -> Jet:
         if call.traced:
             content = call.adopted(content, dtype)  # type: ignore[attr-defined]
-        shape, strides, offset = window or (content.shape, None, None)
-        jet: Jet = Tensor._make_wrapper_subclass(
-            Jet, shape, strides, offset, dtype=dtype, device=call.device
-        )
-        jet.__dict__.update(
-            call=call,
-            _content=content,
-            shape=content.shape,
-            ndim=len(shape),
-            dtype=dtype,
-            window=window,
-        )
+        shape = content.shape
+        sizes, strides, offset = window or (shape, None, None)
+        jet: Jet = _new(Jet, sizes, strides, offset, None, dtype, torch.strided, call.device)
+        jet.__dict__ = {
+            "call": call,
+            "_content": content,
+            "shape": shape,
+            "ndim": len(shape),
+            "dtype": dtype,
+            "window": window,
+        }
         if call.traced:
             del jet.shape
         return jet
@@ -134,6 +143,7 @@ class Jet(Tensor, Recorded):
     def vary(self) -> None:
         """Give each element a variable of its own, so that `autograd.grad` can take it as input."""
         call, content = self.call, self.content
+        call.unrepeatable()
         if (
             isinstance(content, Placed)
             and self._storage is None
@@ -149,14 +159,14 @@ class Jet(Tensor, Recorded):
         """A plain tensor, which follows later updates as if it shared this one's memory."""
         tensor = self.value.clone()
         if self.call.is_open:
-            self._stored().detached.append((tensor, version(tensor), self.strided))
+            self.stored().detached.append((tensor, version(tensor), self.strided))
         return tensor
 
     def like(self, node: graph.Node, points: Points | None = None) -> Jet:
         """Another jet of the same call and dtype."""
         return Jet.of(self.call, Placed(node, points or self.points), self.dtype)
 
-    def _stored(self) -> Storage:
+    def stored(self) -> Storage:
         if self._storage is None:
             content = views.in_memory_order(self.call, self._content, self.strided, self.dtype)
             self._storage, self._taken_from = Storage(content), content
@@ -164,7 +174,7 @@ class Jet(Tensor, Recorded):
 
     def viewed(self, name: str, window: View) -> Jet:
         """Another view of this jet's storage."""
-        storage = self._stored()
+        storage = self.stored()
         content = views.read(self.call, name, storage.content, window, self.dtype)
         view = Jet.of(self.call, content, self.dtype, window)
         view._storage, view._taken_from = storage, storage.content
@@ -172,6 +182,7 @@ class Jet(Tensor, Recorded):
 
     def become(self, view: Jet) -> Jet:
         """Take another shape in place, as `squeeze_` does."""
+        self.call.unrepeatable()
         self.__dict__ = dict(view.__dict__)
         with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableTorchDispatch():
             Tensor.as_strided_(self, *view.strided)
@@ -179,6 +190,7 @@ class Jet(Tensor, Recorded):
 
     def assign(self, name: str, result: Tensor, window: View | None = None) -> Jet:
         """Take the values of `result`, or let this part of the storage. Every update ends here."""
+        self.call.unrepeatable()
         shape = window.shape if window else self.shape
         if result.shape != shape:
             raise RuntimeError(
@@ -193,7 +205,7 @@ class Jet(Tensor, Recorded):
         if self._storage is None and window is None:
             self._content = new
         else:
-            storage, window = self._stored(), window or self.strided
+            storage, window = self.stored(), window or self.strided
             storage.content = views.write(self.call, name, storage.content, window, new, self.dtype)
             stale, storage.detached = storage.detached, []
             for tensor, _, own in stale:
@@ -250,8 +262,7 @@ class Jet(Tensor, Recorded):
         raise guards.no_rule(func)
 
 
-def dispatch(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Apply a torch operation to arguments with jets among them."""
+def _dispatch(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if type(operation) is MethodWrapperType and operation.__name__ == "__get__":
         operation = operation.__self__
     call, constants = _call_of(operation, (*args, *kwargs.values()) if kwargs else args)
@@ -278,12 +289,23 @@ def dispatch(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
             return first  # as from a conversion that has nothing to do
     elif call.traced:
         result = call.apply(_by_rule, operation, args, kwargs)  # type: ignore[attr-defined]
+    elif target is args[0]:
+        result = dispatch(operation, args, kwargs)
     else:
+        if not SECTIONS.get(operation, ANY):  # a user's own rule may depend on anything
+            call.unrepeatable()
         result = _by_rule(operation, args, kwargs)
     first = result[0] if isinstance(result, _SEQUENCES) and result else result
     if type(first) is Jet and moving and not (args and first is args[0]):
         guards.check_result(name_of(operation), call)
-    return result if target is None else _written(name, target, result)
+    if target is None:
+        return result
+    call.unrepeatable()
+    return _written(name, target, result)
+
+
+#: Apply a torch operation to arguments with jets among them.
+dispatch = Repeating(Jet, _dispatch).apply
 
 
 def _by_rule(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

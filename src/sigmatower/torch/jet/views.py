@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from sigmatower.jets import graph
-from sigmatower.kernels.layout import Shape
+from sigmatower.kernels.layout import Shape, dense_strides
 from sigmatower.torch.jet import selections
 from sigmatower.torch.jet.call import Call, on_host
-from sigmatower.torch.jet.points import Placed, dense_strides, spanning, steps_of, window
+from sigmatower.torch.jet.points import Placed, spanning, steps_of, window
 from sigmatower.torch.jet.selections import Content
 
 

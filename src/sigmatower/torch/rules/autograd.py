@@ -26,6 +26,7 @@ def grad(
     **options: Any,
 ) -> tuple[Any, ...]:
     call = first_jet([*outputs, *inputs]).call
+    call.unrepeatable()
     if is_grads_batched or any(
         call.arguments.get(id(x)) is not getattr(x, "node", 0) for x in inputs
     ):

@@ -108,6 +108,8 @@ class _Decomposing(TorchDispatchMode):
         with _C._ForceDispatchKeyGuard(*self._keys):
             given = _each(_StandIn, _JET, (args, kwargs or {}))
             ours = _StandIn in types
+            if not ours:  # torch may branch on the values of a plain tensor
+                self.call.unrepeatable()
             result = self._apply(func, *given) if ours else func(*given[0], **given[1])
             if not func._schema.is_mutable:
                 return _each(Tensor, functools.partial(self._handed_back, func), result)
@@ -125,6 +127,8 @@ class _Decomposing(TorchDispatchMode):
         jets = _all(Jet, (args, kwargs))
         self.reported = True
         moving = [jet.node for jet in jets if type(jet.content) is Placed]
+        if not moving:
+            self.call.unrepeatable()
         if func.overloadpacket.__name__ in _COMPARISONS:
             self.compared += moving
         if not (moving or func.is_view or func._schema.is_mutable):

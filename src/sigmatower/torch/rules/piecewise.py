@@ -73,12 +73,10 @@ def _is_zero(bound: Any, z: Jet) -> bool:
     if isinstance(bound, Real):
         return bound == 0
     fits = bound.shape in ((), z.shape) and bound.dtype == z.dtype
-    return (
-        fits
-        and type(bound) is Tensor
-        and is_plain([bound])
-        and not (bound.requires_grad or bound.any())
-    )
+    if not (fits and type(bound) is Tensor and is_plain([bound])) or bound.requires_grad:
+        return False
+    z.call.unrepeatable()
+    return not bound.any()
 
 
 def _fmax(a: Value, b: Value) -> Value:

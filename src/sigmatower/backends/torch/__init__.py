@@ -19,9 +19,11 @@ stack = torch.stack
 
 def evaluate(key: str, z: Tensor, parameters: Sequence[Any], turned: Turned = ()) -> Tensor:
     """The one result of a program of (z, *parameters)."""
-    if not z.is_floating_point():
-        z = as_operand(z)
-    operands = [z, *map(as_operand, parameters)] if parameters else [z]
+    operands = [z, *parameters]
+    for i, x in enumerate(operands):
+        if not (isinstance(x, Tensor) and x.dtype.is_floating_point):
+            operands[i] = as_operand(x)
+    z = operands[0]
     if not z.is_sparse and not z.is_contiguous() and is_plain(operands, or_cuda=True):
         return _in_memory_order(key, transposed(operands, turned))
     return run(key, operands, turned)[0]

@@ -7,7 +7,7 @@ import mmap
 import sys
 from collections.abc import Callable, Sequence
 from operator import call
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -100,7 +100,8 @@ def _plan(key: str, turned: Turned, *described: tuple[Shape, torch.dtype, Shape,
         and not negative
         and _is_dense((*shape[1:], shape[0]), (*steps[1:], steps[0]))
     ]
-    launch = Launch(program, [*map(tuple, shapes)], [*map(dtype_name, dtypes)], interleaved)
+    names = [*map(dtype_name, dtypes)]
+    launch = Launch(program, [*map(tuple, shapes)], names, interleaved, turned)
     copied = [
         (i, placed)
         for i, placed in enumerate(launch.layout.operands)
@@ -112,35 +113,29 @@ def _plan(key: str, turned: Turned, *described: tuple[Shape, torch.dtype, Shape,
         for placed, dtype in zip(launch.layout.operands, dtypes, strict=True)
     ]
     makers: list[Callable[[], Tensor]] = []
-    summed: list[tuple[int, torch.dtype, bool]] = []
-    rearranged: list[tuple[int, Operand, bool]] = []
+    unfinished: list[tuple[int, Operand, torch.dtype, bool]] = []
     for i, (placed, result) in enumerate(zip(launch.layout.results, program.results, strict=True)):
-        like, turn = result.like or 0, result.like in turned
-        if placed.kind != "full":
-            summed.append((i, dtypes[like], turn))
-            continue
-        makers.append(maker(placed.stored, dtypes[like]))
-        rearranged += [(i, placed, turn)] if placed.repeat or turn else []
+        dtype, turn = dtypes[result.like or 0], result.like in turned
+        shape, written = placed.stored, getattr(torch, launch.dtypes[i])
+        if turn and placed.kind != "full" and not placed.repeat:
+            shape, turn = shape[::-1], False
+        makers.append(maker(shape, written))
+        if placed.repeat or turn or written is not dtype:
+            unfinished.append((i, placed, dtype, turn))
 
     def run(operands: Sequence[Tensor]) -> list[Tensor]:
-        arrays = list(operands)
-        for i, placed in copied:
-            arrays[i] = arrange(stored(arrays[i].T if i in turned else arrays[i]), placed)
+        if copied:
+            operands = list(operands)
+            for i, placed in copied:
+                operands[i] = arrange(stored(operands[i].T if i in turned else operands[i]), placed)
         outputs = [*map(call, makers)]
-        if sums := launch(*starts(arrays, sizes), *map(Tensor.data_ptr, outputs)):
-            for (i, dtype, turn), array in zip(summed, sums, strict=True):
-                outputs.insert(i, _as_tensor(array.T if turn else array, dtype))
-        for i, placed, turn in rearranged:
-            outputs[i] = collect(outputs[i], placed).T if turn else collect(outputs[i], placed)
+        launch(*starts(operands, sizes), *map(Tensor.data_ptr, outputs))
+        for i, placed, dtype, turn in unfinished:
+            output = (collect(outputs[i], placed) if placed.repeat else outputs[i]).to(dtype)
+            outputs[i] = output.T if turn else output
         return outputs
 
     return run
-
-
-def _as_tensor(array: Any, dtype: torch.dtype) -> Tensor:
-    if dtype is torch.float32:  # NumPy converts in half the time
-        return torch.from_numpy(array.astype("float32", order="C"))
-    return torch.from_numpy(array).type(dtype)
 
 
 def plan_for(key: str, operands: Sequence[Tensor], turned: Turned = ()) -> Plan:

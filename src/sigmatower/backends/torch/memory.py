@@ -5,7 +5,6 @@ be shrunk or freed under its tensors, and a negation may be only a flag.
 """
 
 import functools
-import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -14,11 +13,6 @@ from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
 Found = TypeVar("Found")
-_nbytes, _storage, _offset = (
-    torch.UntypedStorage.nbytes,
-    Tensor.untyped_storage,
-    Tensor.storage_offset,
-)
 
 
 def alike(tensors: Sequence[Tensor]) -> Callable[..., bool]:
@@ -95,10 +89,12 @@ def start(tensor: Tensor, count: int) -> int:
 
 def starts(tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[int]:
     """The `start` of each, where the kernel reads this many bytes."""
-    pointers = [*map(Tensor.data_ptr, tensors)]
-    short = any(map(operator.lt, map(_nbytes, map(_storage, tensors)), sizes))
-    if short or 0 in pointers or any(map(_offset, tensors)):
-        return [start(x, size // x.itemsize) for x, size in zip(tensors, sizes, strict=True)]
+    pointers = []
+    for x, size in zip(tensors, sizes):  # noqa: B905, since a keyword costs a small call 1%
+        pointer = x.data_ptr()
+        if x.storage_offset() or not pointer or x.untyped_storage().nbytes() < size:
+            start(x, size // x.itemsize)
+        pointers.append(pointer)
     return pointers
 
 

@@ -7,11 +7,8 @@ that is a sum is gathered per part in float64, and the parts are added in order.
 
 import functools
 import struct
+from array import array
 from collections.abc import Collection, Sequence
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from sigmatower.kernels.cpu import threads
 from sigmatower.kernels.cpu.evaluation import Evaluation
@@ -19,13 +16,14 @@ from sigmatower.kernels.cpu.ir import Function, Integer, Variable
 from sigmatower.kernels.cpu.machine import HOST, Kernel, Target
 from sigmatower.kernels.cpu.memory import address_of, allocate
 from sigmatower.kernels.cpu.vectors import STORAGE, Vectors
-from sigmatower.kernels.layout import Kind, Operand, Shape, lay_out, with_results
+from sigmatower.kernels.layout import Kind, Shape, lay_out, with_results
 from sigmatower.program.programs import Program
 
 # Vector instructions that are worth a second thread: about 10 µs of them.
 _SMALLEST_SHARED_WORK = 60_000
 # Elements up to which gathering a strided operand costs less than one call to copy it.
 _MOST_GATHERED = 2048
+_ZERO, _pack_sum = array("d", [0]), struct.Struct("7Q").pack
 
 
 def generate(
@@ -159,6 +157,27 @@ def _compile(
     return Kernel(function), cost
 
 
+@functools.cache
+def _adder(element: str) -> Kernel:
+    """Add up the parts' sums, of shape (parts, components, length), and round them to `element`.
+
+    After the two addresses come those three sizes, and the result's strides.
+    """
+    f = Function()
+    source, target = f.word(0, "ptr"), f.word(1, "ptr")
+    parts, components, length, across, along = (f.word(i) for i in range(2, 7))
+    with f.loop(0, components) as component, f.loop(0, length) as i:
+        total = f.variable("double", "0.0")
+        with f.loop(0, parts) as part:
+            place = f.add(f.mul(f.add(f.mul(part, components), component), length), i)
+            term = f(f"load double, ptr {f.offset(source, place, 'double')}")
+            total.set(f(f"fadd double {total.get()}, {term}"))
+        value = total.get() if element == "double" else f(f"fptrunc double {total.get()} to float")
+        place = f.add(f.mul(component, across), f.mul(i, along))
+        f.do(f"store {element} {value}, ptr {f.offset(target, place, element)}")
+    return Kernel(f)
+
+
 class Launch:
     """A program bound to its operands' shapes and dtypes, ready for their addresses."""
 
@@ -168,8 +187,12 @@ class Launch:
         shapes: Sequence[Shape],
         dtypes: Sequence[str],
         interleaved: Collection[int] = (),
+        turned: Collection[int] = (),
     ) -> None:
-        """Of the `interleaved` stacks, those that it is quicker not to copy are read in place."""
+        """Of the `interleaved` stacks, those that it is quicker not to copy are read in place.
+
+        A sum for one of the `turned` is written interleaved too, unless it is repeated.
+        """
         self.layout = layout = lay_out(program, shapes)
         kinds = tuple(operand.kind for operand in layout.operands)
         self.interleaved = frozenset(
@@ -178,49 +201,39 @@ class Launch:
             if layout.total <= _MOST_GATHERED and not layout.operands[i].repeat
         )
         self._kernel, cost = _compile(program, kinds, tuple(dtypes), self.interleaved)
-        self._sizes = layout.total, layout.columns, layout.period
+        self._total = layout.total
         words = 4 + len(kinds) + len(layout.results) + bool(self._kernel.scratch)
-        self._pack = struct.Struct(f"{words}Q").pack
+        pack = struct.Struct(f"{words}Q").pack
+        self._pack = functools.partial(pack, layout.total, layout.columns, layout.period)
         self._most_threads = max(1, 2 * layout.total * cost // _SMALLEST_SHARED_WORK)
-        self._sums = [
-            (position, placed, len(result.values))
-            for position, (placed, result) in enumerate(
-                zip(layout.results, program.results, strict=True), len(kinds)
-            )
-            if placed.kind != "full"
-        ]
-        self._summed = [placed for _, placed, _ in self._sums]
+        #: The dtype of each result. A sum that has further to go stays in float64.
+        self.dtypes = [dtypes[result.like or 0] for result in program.results]
+        self._sums: list[tuple[int, int, Kernel, tuple[int, ...]]] = []
+        for i, (placed, result) in enumerate(zip(layout.results, program.results, strict=True)):
+            if placed.kind != "full":
+                if placed.repeat or self.dtypes[i] != "float32":
+                    self.dtypes[i] = "float64"
+                size, length = len(result.values), placed.length
+                strides = (1, size) if result.like in turned and not placed.repeat else (length, 1)
+                adder = _adder(STORAGE[self.dtypes[i]])
+                self._sums.append((len(kinds) + i, size * length, adder, (size, length, *strides)))
         self._simple = self._most_threads == 1 and not (self._sums or self._kernel.scratch)
 
-    def __call__(self, *addresses: int) -> Sequence[NDArray[Any]]:
-        """Fill the full results, and return those that are sums.
-
-        There is an address for each operand, contiguous and repeated as the layout says, and then
-        for each full result.
-        """
-        total = self._sizes[0]
+    def __call__(self, *addresses: int) -> None:
+        """Of each operand and then of each result, contiguous and repeated as the layout says."""
         if self._simple:
-            self._kernel.call(self._pack(*self._sizes, total, *addresses), 0)
-            return ()
+            self._kernel.call(self._pack(self._total, *addresses), 0)
+            return
         workers = 1 if self._most_threads == 1 else min(threads.count(), self._most_threads)
         parts = workers if self._sums or workers == 1 else workers * threads.parts_per_thread()
-        chunk = -(-total // (64 * parts)) * 64
         pointers, partial_sums = list(addresses), []
-        for position, placed, components in self._sums:
-            partial_sums.append(np.zeros((parts, components * placed.length)))
-            pointers.insert(position, address_of(partial_sums[-1]))
+        for position, count, _, _ in self._sums:
+            partial_sums.append(_ZERO * (parts * count))
+            pointers[position] = partial_sums[-1].buffer_info()[0]
         if self._kernel.scratch:
             scratch = allocate(parts * self._kernel.scratch)
             pointers.append(address_of(scratch))
-        threads.run(self._kernel, self._pack(*self._sizes, chunk, *pointers), parts, workers)
-        return list(map(_fold, partial_sums, self._summed))
-
-
-def _fold(partial_sums: NDArray[Any], placed: Operand) -> NDArray[Any]:
-    if placed.repeat:
-        view, spread = placed.repeat
-        axes = tuple(i + 1 for i, n in enumerate(view) if n == 1)
-        partial_sums = partial_sums.reshape(-1, *spread).sum((0, *axes))
-    elif len(partial_sums) > 1:
-        partial_sums = partial_sums.sum(0)
-    return partial_sums.reshape(placed.shape)
+        chunk = -(-self._total // (64 * parts)) * 64
+        threads.run(self._kernel, self._pack(chunk, *pointers), parts, workers)
+        for position, _, adder, sizes in self._sums:
+            adder.call(_pack_sum(pointers[position], addresses[position], parts, *sizes), 0)

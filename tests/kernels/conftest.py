@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from sigmatower.backends.torch import fused, launch
+from sigmatower.backends.torch import fused, launch, memory
 from sigmatower.kernels.cpu import calls, elementwise
 
 
@@ -19,6 +19,12 @@ def forbid(page):
         assert ctypes.CDLL(None).mprotect(page, mmap.PAGESIZE, 0) == 0
 
 
+def forget_plans():
+    """They hold the functions that make their outputs."""
+    for cache in launch._plan, fused._launch, memory._recent:
+        cache.cache_clear()
+
+
 @pytest.fixture(params=["start", "end"])
 def guarded(request, monkeypatch):
     """Copies a tensor to where one of its ends touches a page that must not be read or written.
@@ -28,12 +34,12 @@ def guarded(request, monkeypatch):
 
     def allocate(size):
         inner = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
-        memory = np.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE), np.uint8)
-        memory[:] = 255
+        pages = np.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE), np.uint8)
+        pages[:] = 255
         for offset in (0, inner + mmap.PAGESIZE):
-            forbid(ctypes.c_void_p(memory.ctypes.data + offset))
+            forbid(ctypes.c_void_p(pages.ctypes.data + offset))
         start = mmap.PAGESIZE + (inner - size) * (request.param == "end")
-        return memory[start : start + size]
+        return pages[start : start + size]
 
     def empty(shape, dtype):
         if not math.prod(shape):
@@ -45,8 +51,10 @@ def guarded(request, monkeypatch):
     monkeypatch.setattr(elementwise, "allocate", allocate)
     monkeypatch.setattr(fused, "allocate", allocate)
     monkeypatch.setattr(launch, "empty", empty)
-    monkeypatch.setattr(fused, "empty", empty)
-    monkeypatch.setattr(torch, "empty_like", lambda x, **_: empty(x.shape, x.dtype))
+    for module in launch, fused:
+        monkeypatch.setattr(module, "empty_strided", lambda shape, _, dtype: empty(shape, dtype))
+    forget_plans()
+    request.addfinalizer(forget_plans)
     return lambda x: empty(x.shape, x.dtype).copy_(x.detach()).requires_grad_(x.requires_grad)
 
 

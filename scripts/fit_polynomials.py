@@ -44,6 +44,19 @@ def fit(function, interval, tolerance):
     raise ArithmeticError("no polynomial of fewer than 40 terms is close enough")
 
 
+def normal_tail(terms=8):
+    """x·Φ(-x)·exp(x²/2) over u = x/(2.5 + x), in float32. Least squares, weighted by the error's
+    unit: rounding x moves Φ(-x) by about x² epsilons, so far out few digits are needed."""
+    xs = [13.3 * mp.sin(mp.pi * k / 400) ** 2 for k in range(1, 201)]
+    scales = [1 / ((2.5 + x) * mp.ncdf(-x) * mp.exp(x * x / 2)) for x in xs]
+    weights = [1 / (1 + abs(1 - x * mp.npdf(x) / mp.ncdf(-x))) for x in xs]
+    rows = [
+        [weight * scale * (x / (2.5 + x)) ** k for k in range(terms)]
+        for x, scale, weight in zip(xs, scales, weights, strict=True)
+    ]
+    return tuple(map(float, mp.qr_solve(mp.matrix(rows), mp.matrix(weights))[0]))
+
+
 def parts(constant, dtype, count):
     """Numbers of `dtype` whose sum is `constant` to `count` times the precision."""
     found = []
@@ -68,6 +81,7 @@ def main():
         )
         print(name, "terms:", *map(len, tables))
         lines.append(f"{name} = {tables}")
+    lines.append(f"# For float32 alone.\nNORMAL_TAIL = {normal_tail()}")
     TARGET.write_text("\n".join(lines) + "\n")
     subprocess.run([sys.executable, "-m", "ruff", "format", TARGET], check=True)
 

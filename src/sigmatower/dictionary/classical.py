@@ -62,9 +62,10 @@ def gelu(z: Value, n: int) -> Value:
     if n < 0:
         left = 0.5 * ((x * x - 1) * tail - _DENSITY * x) * h * h
         return select(z < 0, left, (0.5 * z * z - 0.5) - left)
+    single = elementary.normal_tail(z)[n]
     if n == 0:
-        return at_least(z, 0) - x * tail * h * h
-    left = (tail - _DENSITY * x) * h * h
+        return by_precision(at_least(z, 0) - single, at_least(z, 0) - x * tail * h * h)
+    left = by_precision(single, (tail - _DENSITY * x) * h * h)
     return select(z < 0, left, 1 - left)
 
 

@@ -59,9 +59,11 @@ def run(
 
     A framework that fuses operations gives `pow2`, the exact 2ᵏ for whole k. Then exp, expm1 and
     tanh share one inline polynomial, which under XLA takes a quarter less time than its own three.
+    A tanh alone has nothing to share, and stays the framework's.
     """
-    natives = NATIVES - {"exp", "expm1", "tanh"} if pow2 else NATIVES
-    steps, outputs = _steps(program, double, natives)
+    steps, outputs = _steps(program, double, NATIVES)
+    if pow2 and any(value.op in ("exp", "expm1") for value, _ in steps):
+        steps, outputs = _steps(program, double, NATIVES - {"exp", "expm1", "tanh"})
     operators = {**_OPERATORS, "pow2": pow2}
     number = np.float64 if double else np.float32
     found: dict[Value, Any] = {}

@@ -216,6 +216,21 @@ def mills(x: Value) -> Value:
     return t * polynomial(t - 0.5, coefficients.MILLS)
 
 
+def normal_tail(z: Value) -> tuple[Value, Value]:
+    """x·Φ(-x) and its derivative at x = |z|, in float32, with less work than `mills` and `decay`.
+
+    The polynomial has only the digits that the rounding of z leaves, and subnormal results are 0.
+    """
+    x = at_most(abs(z), 13.27)  # here k is -127, and its power of two is 0
+    exponent = (x * x) * (-0.5 / math.log(2))
+    k = nearest(exponent)
+    growth = horner(exponent - k, (1, *coefficients.EXP2[0]))
+    bell = native("exp", -0.5 * (z * z), otherwise=growth * node("pow2", k))
+    u = x / (2.5 + x)
+    ratio = horner(u, coefficients.NORMAL_TAIL)
+    return u * ratio * bell, ((0.4 - 0.4 * u) * ratio - x * (1 / math.sqrt(2 * math.pi))) * bell
+
+
 def erf(x: Value) -> Value:
     """Its Taylor series up to 1, and from there one minus the tail."""
 

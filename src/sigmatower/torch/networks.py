@@ -47,7 +47,7 @@ def derivatives(
 def applied(net: Network, inputs: Inputs, operators: Any) -> Any:
     requested = [operator.frozen for operator in requests.checked(operators, inputs.dimension)]
 
-    def apply(operator: list[tuple[tuple[Any, ...], Terms]], y: Tensor) -> Any:
+    def apply(operator: Any, y: Tensor) -> Any:
         total = None
         for factors, polynomial in operator or [((), ())]:
             term = differentiated(y, polynomial, inputs)

@@ -27,7 +27,9 @@ _ROTATED = 1e-14
 # fewer, by more.
 _USUAL_TRIALS, _MOST_TRIALS, _EASE = 6, 16, 4
 # The corrections end when the next would add less than this share to the fall of the loss.
-_SETTLED = 0.2
+_SETTLED = 0.3
+# J is out of date by the end of a step, so a whole correction tends to overshoot.
+_RELAXATION = 0.7
 
 
 class _State(NamedTuple):
@@ -55,7 +57,7 @@ def _search(objective: Objective, system: System, start: Tensor) -> _Found:
         residual, loss = objective.at(weights)
         if loss < best.loss:
             best = best._replace(loss=loss, weights=weights)
-        elif (misses := misses + 1) > 1 or not math.isfinite(loss):
+        elif (misses := misses + 1) > 2 or not math.isfinite(loss):
             break
         correction, defect = system.correction(step, residual)
         left, gained = float(ranks.agree(defect @ defect)), objective.loss - best.loss
@@ -66,7 +68,7 @@ def _search(objective: Objective, system: System, start: Tensor) -> _Found:
             if trial == 1:  # the straighter the valley, the longer the next step may be
                 ease *= max(left / (_SETTLED * gained), 1e-10) ** -0.25
             return best._replace(ease=ease, curved=trial > 1)
-        step = step + correction
+        step = step + _RELAXATION * correction
         steps.append(step)
         defects.append(defect)
         if trial > 1:

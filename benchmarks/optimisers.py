@@ -284,7 +284,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--problems", **some_of(list(EQUATIONS)))
     parser.add_argument("--optimisers", **some_of(list(OPTIMISERS)))
-    parser.add_argument("--cap", type=float, default=20, help="default: %(default)s")
+    parser.add_argument("--cap", type=float, default=12, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--tune", action="store_true", help="try each optimiser's other settings")
     parser.add_argument("--cpu-time", action="store_true", help="for one thread of a busy machine")
@@ -312,6 +312,7 @@ def main():
                 least = f"{min(error for _, error in line):.1e} in {len(line) - 1} steps"
                 times = f"{bound}{seconds:.3g}", f"{bound}{seconds / first:.3g}"
                 rows.append((label, f"{bound}{steps}", *times, least, seconds))
+                print(f"{title}, {label}: {bound}{steps} steps, {times[0]} s", flush=True)
         header = "", "Steps", "Seconds", "Ratio", "Least error"
         print_table(f"{title}: to an error of {GOAL:g}", header, [row[:-1] for row in rows])
     jacobians = [

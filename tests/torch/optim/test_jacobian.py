@@ -8,7 +8,15 @@ from torch.testing import assert_close
 
 from sigmatower.torch import derivatives
 from sigmatower.torch.optim import jacobian, sites, weight_jacobian
+from sigmatower.torch.optim.residuals import Weights
 from tests.torch.optim.closures import DX, FAST, GENERAL, Case, by_rows
+
+
+@pytest.fixture(autouse=True)
+def dirty_memory(monkeypatch):
+    """Whatever a route leaves unwritten shows."""
+    empty = Weights.empty
+    monkeypatch.setattr(Weights, "empty", lambda *arguments: empty(*arguments).fill_(7))
 
 
 @pytest.fixture
@@ -58,11 +66,12 @@ def test_mixed_points_take_the_fewer_of_rows_and_weights(log):
 
 @pytest.mark.parametrize("site", [sites._Product, sites._Fused])
 def test_a_wrong_fast_jacobian_is_caught_every_time(site, monkeypatch, log):
-    add, case = site.add, Case()
+    case = Case()
     monkeypatch.setattr(jacobian, "_checked", WeakSet())
-    monkeypatch.setattr(
-        site, "add", lambda s, c, rows, scale, out: add(s, c, rows, scale * 1.000001, out)
-    )
+    for name, right in {"add": site.add, "store": site.store}.items():
+        monkeypatch.setattr(
+            site, name, lambda s, c, rows, scale, out, f=right: f(s, c, rows, scale * 1.000001, out)
+        )
     for _ in range(2):
         log.clear()
         check(lambda: [case.net(case.x), case.burgers()], case.net.parameters())
@@ -90,6 +99,16 @@ def test_a_row_for_each_point_need_not_be_that_points_own(rearrange):
             lambda r=residual: [rearrange(r()), 1e3 * case.net(case.border)], case.parameters()
         )
         assert_close(found[:40], expected, rtol=0, atol=1e-12)
+
+
+def test_a_layer_that_is_used_twice_and_one_that_is_not_used():
+    case = Case(points=40)
+    square = torch.nn.Linear(2, 2).double()
+    for _ in range(2):
+        check(
+            lambda: case.burgers(lambda x: case.net(square(square(x).tanh()).tanh())),
+            [*square.parameters(), *case.parameters()],
+        )
 
 
 def test_a_hook_on_a_parameter_counts_once_its_chain_has_been_checked():

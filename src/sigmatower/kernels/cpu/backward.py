@@ -285,6 +285,12 @@ class Backward(Forward):
 class RowGradients(Backward):
     """Each row's own gradients: even that of a shared array is a tile, and none is summed."""
 
+    def __init__(
+        self, chain: Chain, groups: int, wanted: Sequence[int], given: Sequence[int], add: bool
+    ) -> None:
+        self._add = add
+        super().__init__(chain, groups, {}, wanted, given, chain.singular)
+
     def section(self, buffer: Buffer) -> str:
         return "tile"
 
@@ -319,4 +325,4 @@ class RowGradients(Backward):
         lines = place.of(every._replace(at=every.at.reshape(-1, buffer.components).T.ravel()))
         matrix = Word(("gradient", buffer.input), step=self.rows * ITEM[dtype])
         words = lines.start, lines.table, matrix, Word(("stride", buffer.input)), buffer.elements
-        self.calls.add("tile", moves.deposit, [dtype], *words)
+        self.calls.add("tile", moves.deposit, [dtype, self._add], *words)

@@ -191,13 +191,13 @@ fused = functools.lru_cache(256)(Fused)
 
 @functools.lru_cache(64)
 def row_gradients(
-    chain: Chain, groups: int, wanted: tuple[int, ...], given: tuple[int, ...]
+    chain: Chain, groups: int, wanted: tuple[int, ...], given: tuple[int, ...], add: bool = True
 ) -> Table:
-    """A pass that adds each row's own gradients to matrices of shape (elements, rows).
+    """A pass that adds or stores each row's own gradients, in matrices of shape (elements, rows).
 
     It takes the inputs; the gradients of the outputs `given`, with rows even for a shared one; the
     matrices of the inputs `wanted`; and the bytes from one line of each matrix to the next.
     """
-    writer = RowGradients(chain, groups, {}, wanted, given, chain.singular)
+    writer = RowGradients(chain, groups, wanted, given, add)
     names = _names("value", chain.inputs) + _names("gradient", given + wanted)
     return Table(writer.calls, writer.rows, names + _names("stride", wanted))

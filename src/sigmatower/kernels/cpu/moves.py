@@ -178,8 +178,8 @@ def fold_lanes(target: Target, double: bool, dtype: str) -> Function:
     return f
 
 
-def deposit(target: Target, double: bool, dtype: str) -> Function:
-    """Add plain lines of a tile to a matrix of this dtype that has a column for each row.
+def deposit(target: Target, double: bool, dtype: str, add: bool = True) -> Function:
+    """Add or store plain lines of a tile, in a matrix of this dtype with a column for each row.
 
     Arguments: the tile and its table; the matrix and its stride down; and the number of lines.
     """
@@ -190,7 +190,8 @@ def deposit(target: Target, double: bool, dtype: str) -> Function:
         for v, j in _sweep(f, target, double, "%part"):
             pointer = f.offset(total, j, STORAGE[dtype])
             prefetch(f, at(f, pointer, (16, f.word(3))))  # each line lies on a page of its own
-            before = v.convert(v.load(pointer, dtype), dtype, v.dtype)
-            after = v.apply("add", before, v.load(f.offset(source, j, v.element)))
+            after = v.load(f.offset(source, j, v.element))
+            if add:
+                after = v.apply("add", v.convert(v.load(pointer, dtype), dtype, v.dtype), after)
             v.store(v.convert(after, v.dtype, dtype), pointer, dtype)
     return f

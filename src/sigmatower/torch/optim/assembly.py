@@ -1,7 +1,7 @@
 """Gather the gradients of the sites' rows into a residual's transposed Jacobian."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,11 +15,14 @@ from sigmatower.torch.optim.sites import Rows, Shared, shared_input
 def assemble(
     shares: Iterable[Share], factor: float, weights: Weights, out: Tensor, first: int
 ) -> None:
-    """Add to `out`, whose columns are for the residual's elements from `first` on."""
+    """Fill `out`, whose columns are for the residual's elements from `first` on."""
     lines, count = _Lines(weights, out), out.shape[1]
     for site, cotangents, rows, elements, scale in shares:
         rows, elements, scale = _inside(rows, elements, scale, first, count)
         scale = (factor * scale).to(cotangents[0].dtype)
+        if isinstance(rows, range) and (blank := lines.take_blank(site.shared)):
+            site.store(cotangents, _as_slice(rows), scale, blank)
+            continue
         totals = {index: lines.of(shared) for index, shared in site.shared.items()}
         # An element may sum over many rows, so they are taken in pieces no larger than `out`.
         length = max(count, 256)
@@ -38,7 +41,7 @@ def assemble(
                     total[:, columns] += target
                 else:
                     total.scatter_add_(1, columns.expand_as(target), target.to(out.dtype))
-    lines.pull_back()
+    lines.finish()
 
 
 def _inside(
@@ -67,17 +70,38 @@ class _Lines:
     def __init__(self, weights: Weights, out: Tensor) -> None:
         self._weights, self._out = weights, out
         self._others: dict[Any, tuple[Shared, Tensor]] = {}
+        #: The parameters whose lines are not written yet. Zeroing them first costs a pass over J.
+        self._blank = set(weights.params)
+
+    def take_blank(self, shared: Mapping[int, Shared]) -> dict[int, Tensor] | None:
+        """The lines for a site to store in, if each of its tensors is another blank parameter."""
+        leaves: dict[int, Any] = {
+            i: s.leaf for i, s in shared.items() if s.dtype == self._out.dtype
+        }
+        if len(self._blank.intersection(leaves.values())) < len(shared):
+            return None
+        self._blank.difference_update(leaves.values())
+        return {i: self._out[self._weights.places[leaf]] for i, leaf in leaves.items()}
+
+    def _of_parameter(self, p: Tensor) -> Tensor:
+        lines = self._out[self._weights.places[p]]
+        if p in self._blank:
+            self._blank.remove(p)
+            lines.zero_()
+        return lines
 
     def of(self, shared: Shared) -> Tensor:
-        if shared.leaf in self._weights.places:
-            return self._out[self._weights.places[shared.leaf]]
+        if (leaf := shared.leaf) in self._weights.places:
+            return self._of_parameter(leaf)
         if shared.edge not in self._others:
             size = math.prod(shared.shape), self._out.shape[1]
             self._others[shared.edge] = shared, self._weights.zeros(size, self._out.dtype)
         return self._others[shared.edge][1]
 
-    def pull_back(self) -> None:
-        """From the other shared tensors to the parameters that they are made from."""
+    def finish(self) -> None:
+        """Go from the other shared tensors to the parameters that they are made from."""
+        for p in list(self._blank):
+            self._of_parameter(p)
         while self._others:
             _, (shared, gradients) = self._others.popitem()
             node: Any = shared.edge.node

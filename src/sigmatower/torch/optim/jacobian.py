@@ -66,7 +66,9 @@ class Jacobian:
     def transposed(self, rows: range) -> Tensor:
         """These rows of J, as columns."""
         pitch = (-(-len(rows) // 8) | 1) * 8  # whole cache lines, spread over the cache's sets
-        out = self.weights.zeros((self.weights.count, pitch), self.weights.dtype)[:, : len(rows)]
+        out = self.weights.empty((self.weights.count, pitch), self.weights.dtype)[:, : len(rows)]
+        if sum(map(len, self._parts)) < self.rows:  # some residual has no weights in it
+            out.zero_()
         pieces = []
         for span, part in self._parts.items():
             start, stop = max(rows.start, span.start), min(rows.stop, span.stop)
@@ -132,7 +134,7 @@ class _Part:
         expected, v = self.expected(rows), (self.seed[rows] - 1.5).to(out.dtype)
         size = float(expected.norm())
         if not math.isfinite(size) and not expected.isfinite().all():
-            out[~expected.isfinite()] = math.nan
+            out.zero_()[~expected.isfinite()] = math.nan
             return
 
         def misfit() -> float:
@@ -143,7 +145,6 @@ class _Part:
                 _checked.update(self._chains)
                 return
             self._guess = None
-            out.zero_()
         for fast, slow in (self._shares, self._others), ([], self.weights.params):
             # A column costs about two rows.
             if fast is not None and 2 * sum(p.numel() for p in slow) < out.shape[1] + (not slow):
@@ -151,7 +152,6 @@ class _Part:
                 filled = not slow or self._columns(slow, out, rows)
                 if filled and ((found := misfit()) <= size or found <= size + floor()):
                     return
-                out.zero_()
         _log.info("residual %r takes a backward pass for each of %d rows", self.name, out.shape[1])
         for column, row in enumerate(range(rows.start, rows.stop)):
             out[:, column] = self.gradient(_unit(self.seed, row))

@@ -85,6 +85,14 @@ class Site(ABC):
         that tensor's order.
         """
 
+    def store(
+        self, cotangents: Sequence[Tensor], rows: Rows, scale: Tensor, out: Mapping[int, Tensor]
+    ) -> None:
+        """The same, in place of whatever `out` holds."""
+        for lines in out.values():
+            lines.zero_()
+        self.add(cotangents, rows, scale, out)
+
 
 class _Fused(Site):
     def __init__(self, node: Any, chain: Chain, arrays: Sequence[Tensor]) -> None:
@@ -114,6 +122,11 @@ class _Fused(Site):
     def add(
         self, cotangents: Sequence[Tensor], rows: Rows, scale: Tensor, out: Mapping[int, Tensor]
     ) -> None:
+        chains.row_gradients(self.chain, *self._operands(cotangents, rows, scale), out)
+
+    def _operands(
+        self, cotangents: Sequence[Tensor], rows: Rows, scale: Tensor
+    ) -> tuple[list[Tensor], list[Tensor | None]]:
         arrays = [
             self._by_row(array, i)[..., rows, :] if slot.per_row else array
             for i, (array, slot) in enumerate(zip(self.arrays, self.chain.slots, strict=False))
@@ -121,7 +134,7 @@ class _Fused(Site):
         seeds: list[Tensor | None] = [None] * len(self.chain.outputs)
         for i, cotangent in zip(self.per_row, cotangents, strict=True):
             seeds[i] = self._by_row(cotangent, self.chain.outputs[i])[..., rows, :] * scale[:, None]
-        chains.row_gradients(self.chain, arrays, seeds, out)
+        return arrays, seeds
 
 
 class _Product(Site):

@@ -254,3 +254,9 @@ def test_a_use_that_a_unit_cannot_serve_is_reported(wiring, why):
     before = model(x)
     assert why in replace_activations(model, x).skipped["act"]
     assert torch.equal(model(x), before)
+
+
+def test_a_model_on_the_meta_device():
+    with torch.device("meta"):
+        report = replace_activations(nn.Sequential(nn.Linear(2, 3), nn.GELU()), torch.empty(1, 2))
+    assert report.replaced["1"].biases.is_meta

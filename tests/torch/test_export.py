@@ -13,6 +13,7 @@ from sigmatower.torch import (
     ActivationSpec,
     OperatorBlock,
     cmbConv2d,
+    laplacian,
     replace_activations,
 )
 
@@ -80,3 +81,14 @@ def test_fx_takes_units_as_leaves():
     targets = [node.target for node in traced.graph.nodes if node.op == "call_module"]
     assert targets == ["0", "1", "2.conv", "2.block", "3", "4"]
     assert torch.equal(traced(image), model(image))
+
+
+def test_fx_takes_the_functions_of_a_spec_as_nodes():
+    class Model(nn.Module):
+        def forward(self, z):
+            return st.get_activation("soft_relu", beta=2).fastpath(st.gelu(z), 1)
+
+    traced, z = torch.fx.symbolic_trace(Model()), torch.randn(5, 2)
+    assert len(traced.graph.nodes) == 4
+    assert torch.equal(traced(z), Model()(z))
+    torch.testing.assert_close(laplacian(traced, z), laplacian(Model(), z))

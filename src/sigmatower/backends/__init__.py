@@ -34,7 +34,7 @@ def _framework(z: Any) -> Any:
         return numpy
     if isinstance(z, (Value, Recorded)):  # first, since a recorded value may be a tensor too
         return None
-    if (torch := sys.modules.get("torch")) and isinstance(z, torch.Tensor):
+    if (torch := sys.modules.get("torch")) and isinstance(z, (torch.Tensor, torch.fx.Proxy)):
         import sigmatower.backends.torch as for_torch
 
         return for_torch

@@ -85,7 +85,8 @@ def indexed(chain: Chain) -> list[Selection]:
 
 
 def _shaped(x: Any, shape: Shape) -> Any:
-    return x if x.shape == shape else x.reshape(shape)
+    # Tuples of two lengths are compared too, which could fix a symbolic number of rows.
+    return x if x.ndim == len(shape) and x.shape == shape else x.reshape(shape)
 
 
 def _apply(
@@ -178,5 +179,5 @@ def _gather(
         cut(piece) if isinstance(piece, Box) else library.zeros((*front, piece), output.dtype)
         for piece in selection.pieces
     ]
-    joined = library.concatenate(pieces) if len(pieces) > 1 else pieces[0]
+    joined = library.concatenate(pieces)
     return joined if selection.index is None else library.take(joined, selection)

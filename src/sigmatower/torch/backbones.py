@@ -15,6 +15,7 @@ from sigmatower.core import get_activation as get
 from sigmatower.dictionary.arguments import whole
 from sigmatower.dictionary.tempered import make_swish_spec
 from sigmatower.torch.activation import Activation
+from sigmatower.torch.jet.call import is_autocasting
 from sigmatower.torch.observation import Observer
 from sigmatower.torch.units import OMBU
 
@@ -208,7 +209,7 @@ class _Probe(nn.Module):
         (z,) = args
         axis = self.observer.axes.get(z)
         self.seen.add((z.shape[axis], axis) if axis else (1, -1))
-        own_dtype = z.is_floating_point() and not torch.is_autocast_enabled(z.device.type)
+        own_dtype = z.is_floating_point() and not is_autocasting(z.device)
         self.factory = {"device": z.device, "dtype": z.dtype if own_dtype else None}
         return self.old(z)
 

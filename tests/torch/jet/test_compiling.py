@@ -150,7 +150,8 @@ def test_one_graph_serves_every_size(name):
         [NU, *NET.parameters(), *FIELD.parameters(), *UNITS.parameters()]
         * (name != "a special function")
     )
-    assert len(compiled.graphs) == 1
+    (graph,) = compiled.graphs
+    assert "sigmatower.chain_forward.default" in graph or name == "a special function"
 
 
 def test_two_axes_of_points_and_a_gradient_in_x():

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from sigmatower.backends.torch import chains, onnx
 from sigmatower.backends.torch.aten import as_aten
@@ -17,8 +17,10 @@ from sigmatower.program.recipes import build
 stack = torch.stack
 
 
-def evaluate(key: str, z: Tensor, parameters: Sequence[Any], turned: Turned = ()) -> Tensor:
-    """The one result of a program of (z, *parameters)."""
+def evaluate(key: str, z: Tensor, parameters: Sequence[Any], turned: Turned = ()) -> Any:
+    """The one result of a program of (z, *parameters). Under `torch.fx` it is one node."""
+    if isinstance(z, fx.Proxy):
+        return z.tracer.create_proxy("call_function", evaluate, (key, z, parameters, turned), {})
     operands = [z, *parameters]
     for i, x in enumerate(operands):
         if not (isinstance(x, Tensor) and x.dtype.is_floating_point):

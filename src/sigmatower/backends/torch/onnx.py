@@ -1,4 +1,4 @@
-"""What `torch.onnx.export` makes of a program.
+"""What `torch.onnx.export` makes of a program, and of what else ONNX lacks.
 
 The operator turns into this while `torch.onnx.is_in_onnx_export()`. An entry in torch's table of
 decompositions would do the same, but then Inductor refuses the operator wherever CI is set.
@@ -30,6 +30,33 @@ def full(shape: Sequence[int], number: float, dtype: torch.dtype, device: Any) -
     for step in [100] * steps + [rest]:
         tensor = tensor * 2.0 ** math.copysign(step, exponent - 53)
     return tensor
+
+
+def unstrided(view: Tensor) -> Tensor:
+    """Reshaping a view would fix the number of rows if the example has one. ONNX drops the copy."""
+    exporting = torch.onnx.is_in_onnx_export()
+    return view.clone(memory_format=torch.contiguous_format) if exporting else view
+
+
+def inverted(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """(inverse, sign of det, log |det|), by Gauss–Jordan elimination with row exchanges.
+
+    ONNX has no inverse, and its determinant overflows.
+    """
+    n = matrix.shape[-1]
+    rows = torch.arange(n, device=matrix.device)[:, None]
+    both = torch.cat([matrix, (rows == rows.T).to(matrix.dtype).expand_as(matrix)], -1)
+    sign, logarithm = matrix.new_ones(matrix.shape[:-2]), matrix.new_zeros(matrix.shape[:-2])
+    for k in range(n):
+        best = k + both[..., k:, k : k + 1].abs().argmax(-2, keepdim=True)
+        row = both.gather(-2, best.expand(*best.shape[:-1], 2 * n))
+        both, pivot = torch.where(rows == best, both[..., k : k + 1, :], both), row[..., k : k + 1]
+        # After a pivot of zero the other rows stay finite, so that the logarithm is -inf.
+        others = both - both[..., k : k + 1] * (row / pivot.masked_fill(pivot == 0, 1))
+        both = torch.where(rows == k, row / pivot, others)
+        sign = sign * torch.where(best == k, pivot, -pivot).sign()[..., 0, 0]
+        logarithm = logarithm + pivot.abs().log()[..., 0, 0]
+    return both[..., n:], sign, logarithm
 
 
 class _Functions:

@@ -12,7 +12,7 @@ from torch._ops import _len_torch_dispatch_stack_pre_dispatch
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
-from sigmatower.backends.torch import op
+from sigmatower.backends.torch import onnx, op
 from sigmatower.backends.torch.launch import empty
 from sigmatower.kernels import stepwise
 from sigmatower.kernels.chain import Apply, Chain, Gather, Linear, Unstack
@@ -126,10 +126,10 @@ class _Torch:
         return x.detach().amax(axes)
 
     def permute(self, x: Tensor, axes: Shape) -> Tensor:
-        return x.permute(axes)
+        return onnx.unstrided(x.permute(axes))
 
     def concatenate(self, pieces: Sequence[Tensor]) -> Tensor:
-        return torch.cat(list(pieces), -1)
+        return torch.cat(list(pieces), -1) if len(pieces) > 1 else onnx.unstrided(pieces[0])
 
     def take(self, x: Tensor, selection: Selection) -> Tensor:
         index = self._indices.get(selection)

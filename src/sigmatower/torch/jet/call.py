@@ -52,10 +52,13 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
 
 
 def example(n: Any) -> Any:
-    """A size. If it is a symbol, its value in this trace, without fixing it to that."""
+    """A size. If it is a symbol, its value in this trace, without fixing it to that.
+
+    ONNX's exporter keeps a symbol whose value is 1. That counts as 2, or its axis would be lost.
+    """
     if not isinstance(n, torch.SymInt):
         return n
-    return int(n) if n.node.hint is None else n.node.hint
+    return int(n) if n.node.hint is None else 2 if n.node.hint == 1 else n.node.hint
 
 
 def _size(x: Tensor) -> int:

@@ -30,6 +30,11 @@ class Inputs:
     """The points of one call, as the user gave them."""
 
     def __init__(self, x: Any, point_axes: int | None, almost_everywhere: bool) -> None:
+        if torch._C._get_tracing_state():
+            raise RuntimeError(
+                "derivatives cannot be traced by TorchScript; use torch.export, or "
+                "torch.onnx.export without dynamo=False"
+            )
         self.several = isinstance(x, tuple | list)
         self.xs: list[Tensor] = list(x) if self.several else [x]
         self.strict = not almost_everywhere

@@ -57,6 +57,8 @@ class TracedCall(Call):
         super().__init__(xs, tuple(map(example, counts)), strict)
         #: The length of each coordinate of the points.
         self._lengths = [n for n in counts if example(n) != 1]
+        #: A mask is held in the points' dtype, since a chain of two dtypes is not fused.
+        self._dtype = xs[0].dtype
         self._in_rule = False
         self._copies = WeakIdKeyDictionary()
 
@@ -72,6 +74,15 @@ class TracedCall(Call):
 
     def _fix(self) -> None:
         self._lengths = [int(n) for n in self._lengths]
+        self._check_lengths()
+
+    def _check_lengths(self) -> None:
+        """The rules take a symbol whose value is 1 for 2, which is wrong once it is fixed."""
+        if 1 in (n.node.maybe_as_int() if isinstance(n, SymInt) else n for n in self._lengths):
+            raise RuntimeError(
+                "this network fixes the number of points, as len(x) does; write x.shape[0], or "
+                "export it with no dynamic axis"
+            )
 
     def lengths(self, points: Points) -> list[int]:
         if points.rows == SUMMED and not points.axes:
@@ -97,7 +108,8 @@ class TracedCall(Call):
             if left and example(n) == example(left[0]) and n == left[0]:
                 axes.append(Axis(axis, 1, example(n)))
         if 0 < len(axes) == len(self._lengths) and (dtype.is_floating_point or dtype is torch.bool):
-            return self.placed(content, Points(0, tuple(axes)), dtype)
+            held = self._dtype if dtype is torch.bool else dtype
+            return self.placed(content, Points(0, tuple(axes)), held)
         return content.expand([int(n) for n in content.shape])
 
     def _plain(self, arg: Any) -> Any:
@@ -112,6 +124,7 @@ class TracedCall(Call):
         return content if isinstance(content, Tensor) else Jet.of(self, content, arg.dtype)
 
     def apply(self, by_rule: Callable[..., Any], operation: Any, args: Any, kwargs: Any) -> Any:
+        self._check_lengths()
         name = name_of(operation)
         if name in ("size", "sym_size.int"):
             dims = [*args[1:], *kwargs.values()]

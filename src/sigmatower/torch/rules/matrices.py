@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sigmatower.backends.torch import onnx
 from sigmatower.jets import matrices
 from sigmatower.torch.jet.building import apart, elementwise
 from sigmatower.torch.jet.registry import Section
@@ -22,11 +23,20 @@ def check_square(name: str, matrix: Any) -> None:
         raise RuntimeError(f"{name} needs square matrices, got shape {tuple(matrix.shape)}")
 
 
+def _inverse(value: Tensor, check: bool) -> Any:
+    if torch.onnx.is_in_onnx_export():
+        return onnx.inverted(value)[0]
+    return torch.linalg.inv_ex(value, check_errors=check).inverse
+
+
 def _log_determinant(name: str, matrix: Jet) -> tuple[Tensor, Any]:
     check_square(name, matrix)
     value, points = matrix.value, matrix.points.without(SQUARE)
-    sign, logarithm = torch.linalg.slogdet(value)
-    inverse = matrix.call.placed(torch.linalg.inv_ex(value).inverse, matrix.points).node
+    if torch.onnx.is_in_onnx_export():
+        inverted, sign, logarithm = onnx.inverted(value)
+    else:
+        inverted, (sign, logarithm) = _inverse(value, False), torch.linalg.slogdet(value)
+    inverse = matrix.call.placed(inverted, matrix.points).node
     node = matrices.log_determinant(
         matrix.node, inverse, matrix.call.placed(logarithm, points).node
     )
@@ -52,12 +62,11 @@ def solve(A: Any, B: Any, *, left: bool = True, name: str = "solve") -> Any:
         return solve(A, B.unsqueeze(-1).expand(*A.shape[:-1], 1)).squeeze(-1)
     apart(name, B, [-2])
     if type(A) is not Jet:
-        return torch.linalg.inv(A) @ B
+        return _inverse(A, True) @ B
     if B.shape[-2] != A.shape[-1]:
         raise RuntimeError(f"{name} got shapes {tuple(A.shape)} and {tuple(B.shape)}")
     # A singular matrix is an error where that can be seen without waiting for a device.
-    inverse = torch.linalg.inv_ex(A.value, check_errors=A.is_cpu).inverse
-    constant = A.call.placed(inverse, A.points).node
+    constant = A.call.placed(_inverse(A.value, A.is_cpu), A.points).node
     return elementwise(name, lambda _, b: matrices.solve(A.node, constant, b), A[..., :1], B)
 
 

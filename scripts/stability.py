@@ -27,22 +27,22 @@ computed = st.get_activation("tanh").fastpath(np.float32(10), 4)
 assert abs(computed / true - 1) < 1e-6
 ```
 
-No method can undo the rounding of its input z, or of its result. So the error of the n-th derivative
-is measured in units of what those two would cause, where eps is the spacing of the dtype at 1:
+No method can undo the rounding of its input z, or of its result. So the error of the n-th
+derivative is measured in units of what those two would cause. Here eps is the dtype's spacing at 1:
 
     error = |computed - true| / (eps · (|f⁽ⁿ⁾(z)| + |z · f⁽ⁿ⁺¹⁾(z)|) + smallest normal number)
 
-The last two columns give the worst error/(n + 1), from order 0 to the order under "Checked to". Each is
-the worst of three ways to compute it: the machine code that we generate for the CPU, torch's own
-operations, which other devices use, and JAX. "Bound" is what we promise for that figure. "Highest order"
-is the last one that exists at a [kink](dictionary.md#kinks-and-max_order), and higher ones are checked
-with `almost_everywhere=True`. Parameters have their defaults.
+The last two columns give the worst error/(n + 1), from order 0 to the order under "Checked to".
+Each is the worst of three ways to compute it: the machine code that we generate for the CPU,
+torch's own operations, which other devices use, and JAX. "Bound" is what we promise for that
+figure. "Highest order" is the last that exists at a [kink](dictionary.md#kinks-and-max_order), and
+higher ones are checked with `almost_everywhere=True`. Parameters have their defaults.
 
-`python -m scripts.stability` writes this page, and it was run on x86-64. It uses {len(POINTS)} seeded points of
-both signs: a quarter each from 1e-30 to 1e30, from 1e-4 to 1e3, from 0 to 6, and around the places where
-the results underflow. The tests hold the same bounds on {len(TESTED)} such points, and at the hardest places
-that we know. True values come from [power series in mpmath](../tests/reference.py) of each entry's textbook
-definition.
+`python -m scripts.stability` writes this page, and it was run on x86-64. It uses {len(POINTS)}
+seeded points of both signs: a quarter each from 1e-30 to 1e30, from 1e-4 to 1e3, from 0 to 6, and
+around the places where the results underflow. The tests hold the same bounds on {len(TESTED)}
+such points, and at the hardest places that we know. True values come from
+[power series in mpmath](../tests/reference.py) of each entry's textbook definition.
 
 | Entry | Family | Highest order | Checked to | Bound | float32 | float64 |
 |---|---|--:|--:|--:|--:|--:|

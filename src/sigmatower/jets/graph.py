@@ -289,7 +289,16 @@ def gathered(sources: tuple[Node, ...], index: Table) -> Node:
 
 @cached
 def reshape(node: Node, shape: Shape) -> Node:
-    return node if node.shape == shape else gather([node], places(node).reshape(shape))
+    if (index := _unmoved(node.width, shape)).shape == node.shape:
+        return node
+    if node.op in ("gather", "variable"):
+        return gathered((node,), index)
+    return make("gather", (node,), index.shape, node.dtype, index)
+
+
+@functools.lru_cache(256)
+def _unmoved(width: int, shape: Shape) -> Table:
+    return Table.of(np.arange(width).reshape(shape))
 
 
 @cached

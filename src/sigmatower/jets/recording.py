@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
 from sigmatower.jets import graph
-from sigmatower.jets.graph import Node, Table
+from sigmatower.jets.graph import Node
 from sigmatower.jets.planning import Plan, numbers_in, plan
 from sigmatower.kernels.chain import Chain
 from sigmatower.kernels.layout import Shape
@@ -60,10 +60,12 @@ class Recording(Generic[Array]):
 
     def run(self, plan: Plan) -> list[Array]:
         """The value of each root, of shape (rows, width). Two roots may get the same array."""
-        arrays = dict(self.constants(plan))
+        arrays, recorded = dict(self.constants(plan)), self.arrays
         for slot, source in plan.sources.items():
-            if type(source) is not Table:
-                arrays[slot] = self.arrays[source] if type(source) is int else self._known[source]  # type: ignore[index]
+            if type(source) is int:
+                arrays[slot] = recorded[source]
+            elif type(source) is Node:
+                arrays[slot] = self._known[source]
         for work, rows, inputs, outputs in plan.stages:
             given = [arrays[slot] for slot in inputs]
             if isinstance(work, Chain):

@@ -126,11 +126,14 @@ class _Fused(_SingleLevelFunction):
                 "`backward` first"
             )
         seeds = {i: g for i, g in zip(chain.outputs, gradients, strict=True) if g is not None}
-        tensors, plan = (*tensors, *seeds.values()), None
+        plan = None
         found: list[Tensor | None] = [None] * (1 + len(arrays))
         if not seeds:
             return tuple(found)
         if not torch.is_grad_enabled() and is_plain(()):
+            # A sum gives its terms one and the same gradient, and torch's guards take none twice.
+            given = seeds.values() if len(seeds) == 1 else map(Tensor.detach, seeds.values())
+            tensors = *tensors, *given
             plan = recalled(_plain_backward, tensors, launch, tuple(seeds))
         results = (
             plan(tensors)

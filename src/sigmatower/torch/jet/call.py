@@ -158,7 +158,7 @@ class Call(Recording[Tensor]):
             if type(given) is float:
                 found = self.operand(given, dtype)
             else:
-                found = self._taken(tensors[given], dtype, points, kind)
+                found = self._taken(tensors[given], dtype, points, kind, node)
             if found is not node:
                 return False
         return True
@@ -228,28 +228,32 @@ class Call(Recording[Tensor]):
         return self._taken(x, dtype, points, weights_like(x, _working(dtype), self.device))
 
     def _taken(
-        self, x: Tensor, dtype: torch.dtype, points: Points | None, kind: Weights | None
+        self,
+        x: Tensor,
+        dtype: torch.dtype,
+        points: Points | None,
+        kind: Weights | None,
+        node: Node | None = None,
     ) -> Node:
         """A tensor that is used again unchanged is the same node, so a network that is called
-        twice on the same points runs once."""
+        twice on the same points runs once. `node` is what such a tensor became in another call."""
         if self._watched and x.requires_grad:
             self.check_closure(x)
-        base = x if x._base is None else x._base
-        key = id(base), dtype, points
+        if (base := x._base) is None:
+            base = x
+        key, arrays = (id(base), dtype, points), self.arrays
         if (before := self._used.get(key)) and before[0].matches(x):
             node = before[1]
         else:
-            snapshot: Bytes | Copy
-            shape: Shape
-            if kind and base.is_leaf:
-                snapshot, shape = Bytes(x, kind), kind.shape
+            snapshot = (
+                Bytes(x, kind) if kind and base.is_leaf else Copy(x, _working(dtype), self.device)
+            )
+            if node and node.data == len(arrays):
+                arrays.append(snapshot.tensor)
+            elif points is None:
+                node = self.given(snapshot.tensor, self.example_shape(x, None), working(dtype))
             else:
-                snapshot = Copy(x, _working(dtype), self.device)
-                shape = self.example_shape(x, points)
-            if points is None:
-                node = self.given(snapshot.tensor, shape, working(dtype))
-            else:
-                shape = per_point(shape, points)
+                shape = per_point(self.example_shape(x, points), points)
                 node = self.given(snapshot.tensor, shape, working(dtype), points.rows)
             self._snapshots.append((snapshot, points, node))
             self._used[key] = snapshot, node, x
@@ -299,7 +303,7 @@ class Call(Recording[Tensor]):
         if not (watched := self._watched):
             return
         found = id(tensor) in watched or id(tensor._base) in watched
-        edges: list[Any] = [(tensor.grad_fn, tensor.output_nr)] if tensor.grad_fn else []
+        edges: list[Any] = [] if tensor.is_leaf else [(tensor.grad_fn, tensor.output_nr)]
         while edges and not found:
             step, _ = edge = edges.pop()
             found = edge in self._ends or id(getattr(step, "variable", None)) in watched

@@ -40,16 +40,17 @@ class Repeating:
         self._jet, self._dispatch = jet, dispatch
 
     def apply(self, operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        parts = [operation, *kwargs]
         jets: list[Any] = []
         tensors: list[Tensor] = []
+        given, parts = (*args, *kwargs.values()) if kwargs else args, [operation, *kwargs]
         if not (
-            self._describe((*args, *kwargs.values()) if kwargs else args, parts, jets, tensors)
+            self._describe(given, parts, jets, tensors)
             and jets
             and (call := jets[0].call).is_ordinary()
         ):
             return self._dispatch(operation, args, kwargs)
-        key = call.setting, call.strict, call.order, len(call.arrays), *parts
+        parts += call.setting, call.strict, call.order, len(call.arrays)
+        key = tuple(parts)
         outcome = OUTCOMES.get(key, ())
         if outcome and (not tensors or outcome.fits(*tensors)):
             if call.repeat(outcome.uses, tensors):
@@ -91,8 +92,12 @@ class Repeating:
                 return False
         return True
 
+    def _state(self, jets: list[Any]) -> list[Any] | None:
+        parts: list[Any] = []
+        return parts if self._describe(jets, parts, [], []) else None
+
     def _first_time(self, key: Any, jets: list[Any], tensors: list[Tensor], *given: Any) -> Any:
-        call = jets[0].call
+        call, before = jets[0].call, self._state(jets)
         with call.noting() as uses:
             result = self._dispatch(*given)
         places = {id(tensor): i for i, tensor in enumerate(tensors)}
@@ -101,6 +106,7 @@ class Repeating:
         if (
             None not in uses
             and len(call.rows) == 1
+            and self._state(jets) == before
             and taken == places.keys()
             and len(taken) == len(tensors)
             and (make := self._maker(result, jets))
@@ -124,7 +130,7 @@ class Repeating:
             {*map(id, results)} - {*map(id, jets)}
         ) < len(results):
             return None
-        made = [(y.content, y.dtype, y.window) for y in results]
+        made = [(y.content, y.dtype, y.window, y.shape) for y in results]
         storages = {y._storage for y in results}
         if len(storages) != 1 or (
             len(jets) > 1 and (storages - {None}) & {x._storage for x in jets}

@@ -69,10 +69,17 @@ class Jet(Tensor, Recorded):
     _content: Content
 
     @staticmethod
-    def of(call: Call, content: Content, dtype: torch.dtype, window: View | None = None) -> Jet:
+    def of(
+        call: Call,
+        content: Content,
+        dtype: torch.dtype,
+        window: View | None = None,
+        shape: torch.Size | None = None,
+    ) -> Jet:
+        """`shape` is the content's, for a caller that has it at hand."""
         if call.traced:
             content = call.adopted(content, dtype)  # type: ignore[attr-defined]
-        shape = content.shape
+        shape = shape or content.shape
         sizes, strides, offset = window or (shape, None, None)
         jet: Jet = _new(Jet, sizes, strides, offset, None, dtype, torch.strided, call.device)
         jet.__dict__ = {
@@ -182,7 +189,6 @@ class Jet(Tensor, Recorded):
 
     def become(self, view: Jet) -> Jet:
         """Take another shape in place, as `squeeze_` does."""
-        self.call.unrepeatable()
         self.__dict__ = dict(view.__dict__)
         with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableTorchDispatch():
             Tensor.as_strided_(self, *view.strided)
@@ -190,7 +196,6 @@ class Jet(Tensor, Recorded):
 
     def assign(self, name: str, result: Tensor, window: View | None = None) -> Jet:
         """Take the values of `result`, or let this part of the storage. Every update ends here."""
-        self.call.unrepeatable()
         shape = window.shape if window else self.shape
         if result.shape != shape:
             raise RuntimeError(
@@ -298,10 +303,7 @@ def _dispatch(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
     first = result[0] if isinstance(result, _SEQUENCES) and result else result
     if type(first) is Jet and moving and not (args and first is args[0]):
         guards.check_result(name_of(operation), call)
-    if target is None:
-        return result
-    call.unrepeatable()
-    return _written(name, target, result)
+    return result if target is None else _written(name, target, result)
 
 
 #: Apply a torch operation to arguments with jets among them.
@@ -405,6 +407,7 @@ def _replace(name: str, tensor: Tensor, result: Jet) -> Jet:
         or (tensor.shape, tensor.dtype) != (result.shape, result.dtype)
     ):
         raise guards.plain_target(name)
+    result.call.unrepeatable()
     result.call.forget(tensor)
     result.call.replaced.append((weakref.ref(tensor), tensor.detach().clone()))
     tensor.detach().fill_(math.nan)

@@ -43,6 +43,13 @@ def test_a_rule_of_the_user_runs_every_time(restored_rules):
         assert_close(got, scale[0] * points().flip(1))
 
 
+def test_so_does_a_function_that_takes_part_in_torch_function():
+    scale = [1.0]
+    scaled = torch.overrides.wrap_torch_function(lambda x: (x,))(lambda x: x * scale[0])
+    for scale[0] in (1.0, 2.0, 3.0):
+        assert_close(gradient(lambda x: scaled(x).sum(1), points()), scale[0] + 0 * points())
+
+
 @each(
     lambda x, a, b: F.linear(x, a, b[0]).sin(),
     lambda x, a, b: F.linear(F.linear(x, a).tanh(), b),

@@ -45,3 +45,12 @@ def test_a_network_takes_the_branch_for_tensors(function):
 
 def test_a_distribution():
     check(lambda x: distributions.Normal(bent(x), x.exp()).log_prob(x), order=2)
+
+
+def test_as_subclass():
+    class Labelled(torch.Tensor):
+        pass
+
+    check(lambda x: x.as_subclass(torch.Tensor).sin(), order=2)
+    with pytest.raises(TypeError, match="cannot become a Labelled"):
+        laplacian(lambda x: x.as_subclass(Labelled), points())

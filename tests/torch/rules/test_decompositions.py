@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from sigmatower.torch import gradient, laplacian
+from sigmatower.torch.rules import decompositions
 from tests.torch.jet.arrays import check_on, fixed, plan_of
 from tests.torch.jet.checker import assert_close, check, each, operators, points
 
@@ -52,6 +53,26 @@ def test_recurrent_cells(function):
 
     check(net, weights=cell.parameters(), order=2)
     assert len(plan_of(net, points(), operators(2, 2)).stages) == 1
+
+
+def test_a_later_call_does_not_take_the_operation_apart_again(monkeypatch):
+    cell = nn.LSTMCell(2, 3).double()
+    laplacian(lambda x: cell(x)[0], points())
+    monkeypatch.setattr(decompositions, "_Decomposing", None)
+    other = nn.LSTMCell(2, 3).double()
+    check(lambda x: other(x)[0], points(seed=1), weights=other.parameters(), order=2)
+
+
+def test_a_decomposition_that_reads_values_reads_them_at_every_call():
+    for rows in [0, 1], [1, 1], [1, 0]:
+        index = torch.tensor(rows)
+        check(
+            lambda x, index=index: torch.take(x.sin(), 2 * torch.arange(5)[:, None] + index),
+            order=2,
+        )
+    for weights in [1.0, 2.0], [3.0, 0.5]:
+        spacing = torch.tensor(weights, dtype=torch.float64)
+        check(lambda x, spacing=spacing: torch.trapezoid(x.sin(), spacing), order=2)
 
 
 def test_a_float32_lstm_leaves_its_fast_path():

@@ -32,8 +32,18 @@ def test_a_loss_is_reduced_within_one_point():
     )
 
 
+def test_where_huber_changes_its_form():
+    x = torch.tensor([[0.5, -1.0], [1.0, -0.5]], dtype=torch.float64)
+    check(
+        lambda x: F.huber_loss(x, 0 * x, delta=0.5, **EACH) + F.smooth_l1_loss(x, 0 * x, **EACH),
+        x,
+        order=2,
+        almost_everywhere=True,
+    )
+
+
 def test_huber_has_two_derivatives():
-    with pytest.raises(NotImplementedError, match="huber has derivatives up to order 2"):
+    with pytest.raises(NotImplementedError, match="huber_loss has derivatives up to order 2"):
         laplacian(lambda x: F.huber_loss(x, x.cos(), **EACH), points(), 2)
 
 

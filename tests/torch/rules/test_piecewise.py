@@ -44,6 +44,11 @@ def test_kinks(function):
     refused_above(1, function)
 
 
+def test_copysign_has_no_slope_at_zero():
+    x = torch.tensor([[0.0, -0.0], [2.0, -3.0]], dtype=torch.float64)
+    check(lambda z: z.copysign(torch.tensor([-1.0, 1.0])), x, order=1)
+
+
 @each(
     *(torch.floor, torch.ceil, torch.trunc, torch.sign, torch.frac),
     lambda z: z.round(decimals=1),

@@ -21,11 +21,9 @@ def evaluate(key: str, z: Tensor, parameters: Sequence[Any], turned: Turned = ()
     """The one result of a program of (z, *parameters). Under `torch.fx` it is one node."""
     if isinstance(z, fx.Proxy):
         return z.tracer.create_proxy("call_function", evaluate, (key, z, parameters, turned), {})
-    operands = [z, *parameters]
-    for i, x in enumerate(operands):
-        if not (isinstance(x, Tensor) and x.dtype.is_floating_point):
-            operands[i] = as_operand(x)
-    z = operands[0]
+    operands = [z := z if z.dtype.is_floating_point else as_operand(z)]
+    for x in parameters:
+        operands.append(x if isinstance(x, Tensor) and x.dtype.is_floating_point else as_operand(x))
     if not z.is_sparse and not z.is_contiguous() and is_plain(operands, or_cuda=True):
         return _in_memory_order(key, transposed(operands, turned))
     return run(key, operands, turned)[0]

@@ -17,12 +17,11 @@ from sigmatower.backends.torch.op import is_plain
 from sigmatower.program.formula import Formula
 from sigmatower.torch.jet.call import PLAIN, Call, Use
 from sigmatower.torch.jet.points import Placed
-from sigmatower.torch.jet.registry import OUTCOMES
+from sigmatower.torch.jet.registry import OUTCOMES, keep
 from sigmatower.torch.jet.views import Storage
 
-_MOST_OUTCOMES = 4096
 _SIZES = {int, torch.Size, torch.device}
-_LITERALS = {*_SIZES, bool, str, NoneType, EllipsisType, torch.dtype, torch.memory_format, Formula}
+LITERALS = {*_SIZES, bool, str, NoneType, EllipsisType, torch.dtype, torch.memory_format, Formula}
 
 
 class _Outcome(NamedTuple):
@@ -79,7 +78,7 @@ class Repeating:
             elif kind in PLAIN:
                 tensors.append(arg)
                 parts += kind, arg.shape, arg.requires_grad
-            elif kind in _LITERALS:
+            elif kind in LITERALS:
                 parts += kind, arg
             elif kind is tuple or kind is list or kind is slice:
                 items = (arg.start, arg.stop, arg.step) if kind is slice else arg
@@ -113,9 +112,7 @@ class Repeating:
         ):
             kept = [use._replace(given=places.get(id(use.given), use.given)) for use in uses if use]
             outcome = _Outcome(alike(tensors) if tensors else None, kept, make)
-        if len(OUTCOMES) >= _MOST_OUTCOMES:
-            OUTCOMES.clear()
-        OUTCOMES[key] = outcome
+        keep(key, outcome)
         return result
 
     def _maker(self, result: Any, jets: list[Any]) -> Callable[[Call, Any], Any] | None:

@@ -19,8 +19,9 @@ ALIASING: set[Any] = set()
 #: Where the docs list each operation.
 SECTIONS: dict[Any, str] = {}
 
-#: What operations have given, or None where it cannot be repeated; see `outcomes`.
+#: What operations have given under these rules, or None where it cannot be repeated.
 OUTCOMES: dict[Any, Any] = {}
+_MOST_OUTCOMES = 4096
 
 NAMESPACES = torch, Tensor, torch.nn.functional, torch.special, torch.linalg
 _DUNDERS = {"div": "truediv", "floor_divide": "floordiv", "remainder": "mod"}
@@ -53,6 +54,12 @@ def rule(*operations: Any, section: str = "", aliasing: bool = False) -> Callabl
         return function
 
     return declare
+
+
+def keep(key: Any, outcome: Any) -> None:
+    if len(OUTCOMES) >= _MOST_OUTCOMES:
+        OUTCOMES.clear()
+    OUTCOMES[key] = outcome
 
 
 class Section:

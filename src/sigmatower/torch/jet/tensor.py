@@ -98,7 +98,9 @@ class Jet(Tensor, Recorded):
     def content(self) -> Content:
         if (storage := self._storage) is None:
             return self._content
-        if any(version(tensor) != count for tensor, count, _ in storage.detached):
+        if storage.detached and any(
+            version(tensor) != count for tensor, count, _ in storage.detached
+        ):
             raise guards.changed_through_detach()
         if storage.content is not self._taken_from:
             self._taken_from = storage.content
@@ -175,7 +177,9 @@ class Jet(Tensor, Recorded):
 
     def stored(self) -> Storage:
         if self._storage is None:
-            content = views.in_memory_order(self.call, self._content, self.strided, self.dtype)
+            content = self._content
+            if self.window:
+                content = views.in_memory_order(self.call, content, self.window, self.dtype)
             self._storage, self._taken_from = Storage(content), content
         return self._storage
 
@@ -217,6 +221,15 @@ class Jet(Tensor, Recorded):
                 tensor.detach().copy_(self.viewed(name, own).value)
                 storage.detached.append((tensor, version(tensor), own))
         return self
+
+    def as_subclass(self, cls: Any) -> Any:
+        """torch's own goes around `__torch_function__`. A jet stands for a plain tensor already."""
+        if cls is not Tensor:
+            raise TypeError(
+                f"a value that depends on x cannot become a {cls.__name__} inside derivatives; "
+                "convert the results instead"
+            )
+        return self.view_as(self)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Jet(shape={tuple(self.shape)}, dtype={self.dtype})"

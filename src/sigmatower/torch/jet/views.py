@@ -28,9 +28,10 @@ class View(NamedTuple):
     def of(cls, tensor: Tensor) -> "View":
         return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
-    @classmethod
-    def dense(cls, shape: Shape) -> "View":
-        return cls(tuple(shape), dense_strides(shape))
+    @staticmethod
+    @functools.lru_cache(1024)
+    def dense(shape: Shape) -> "View":
+        return View(tuple(shape), dense_strides(shape))
 
 
 class Storage:

@@ -23,8 +23,18 @@ from sigmatower.torch.jet import guards
 from sigmatower.torch.jet.building import check_jump, value_of
 from sigmatower.torch.jet.call import Call, on_host
 from sigmatower.torch.jet.points import Placed
-from sigmatower.torch.jet.registry import ANY, OUT_OF_PLACE, RULES, name_of, rule, takes
+from sigmatower.torch.jet.registry import (
+    ANY,
+    OUT_OF_PLACE,
+    OUTCOMES,
+    RULES,
+    keep,
+    name_of,
+    rule,
+    takes,
+)
 from sigmatower.torch.jet.tensor import Jet, constant, dispatch
+from sigmatower.torch.rules.transcripts import Transcript, each, every, signature
 
 _C: Any = torch._C
 _Key = _C.DispatchKey
@@ -35,21 +45,6 @@ _ABOVE = _ABOVE.remove(_Key.Python).remove(_Key.PythonTLSSnapshot)
 _OPAQUE = MethodWrapperType, torch.ScriptMethod, torch.ScriptFunction
 _COMPARISONS = {"lt", "le", "gt", "ge", "signbit"}
 _JET = operator.attrgetter("jet")
-
-
-def _each(kind: Any, function: Callable[[Any], Any], x: Any) -> Any:
-    """`tree_map_only` for ATen's containers, which takes a tenth of its time."""
-    if isinstance(x, kind):
-        return function(x)
-    if isinstance(x, tuple | list):
-        return getattr(x, "_make", type(x))([_each(kind, function, item) for item in x])
-    return {key: _each(kind, function, x[key]) for key in x} if type(x) is dict else x
-
-
-def _all(kind: Any, x: Any) -> list[Any]:
-    found: list[Any] = []
-    _each(kind, found.append, x)
-    return found
 
 
 class _StandIn(Tensor):
@@ -68,9 +63,9 @@ class _StandIn(Tensor):
 class _Decomposing(TorchDispatchMode):
     """One operation of the user's, from start to end."""
 
-    def __init__(self, call: Call, name: str) -> None:
+    def __init__(self, call: Call, name: str, transcript: Transcript) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.call, self.name = call, name
+        self.call, self.name, self.transcript = call, name, transcript
         self._keys = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
         self._running: set[OpOverload] = set()
         #: The nodes by which torch has chosen between branches.
@@ -96,35 +91,44 @@ class _Decomposing(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first call would import the compiler
 
+    def from_elsewhere(self) -> None:
+        """Code that is not torch's own may depend on anything."""
+        self.call.unrepeatable()
+        self.transcript.is_whole = False
+
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        args, kwargs = _each(Jet, self._stand_in, (args, kwargs))
+        args, kwargs = each(Jet, self._stand_in, (args, kwargs))
         with _C._ExcludeDispatchKeyGuard(_ABOVE), self:
-            return _each(_StandIn, _JET, function(*args, **kwargs))
+            return each(_StandIn, _JET, function(*args, **kwargs))
 
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         # Autograd is on again in here, so that the weights get their gradients.
         with _C._ForceDispatchKeyGuard(*self._keys):
-            given = _each(_StandIn, _JET, (args, kwargs or {}))
+            given = each(_StandIn, _JET, (args, kwargs or {}))
             ours = _StandIn in types
-            if not ours:  # torch may branch on the values of a plain tensor
-                self.call.unrepeatable()
-            result = self._apply(func, *given) if ours else func(*given[0], **given[1])
+            if func.namespace not in ("aten", "prims"):
+                self.from_elsewhere()
+            if ours:
+                result = self._apply(func, *given)
+            else:
+                self.call.unrepeatable()  # torch may branch on the values of a plain tensor
+                result = self.transcript.step(_called, func, *given)
             if not func._schema.is_mutable:
-                return _each(Tensor, functools.partial(self._handed_back, func), result)
+                return each(Tensor, functools.partial(self._handed_back, func), result)
             if ours and torch.Tag.inplace_view in func.tags and type(result) is Jet:
                 args[0].data = self._stand_in(result)
-            return _each(Jet, self._stand_in, result)
+            return each(Jet, self._stand_in, result)
 
     def _handed_back(self, func: OpOverload, x: Any) -> Any:
         """A new tensor becomes a jet, since torch may write one to it."""
         if type(x) is not Jet and x.is_floating_point() and not func.is_view:
-            x = constant(self.call, x) if x.device == self.call.device else x
+            x = self.transcript.step(constant, self.call, x) if x.device == self.call.device else x
         return self._stand_in(x) if type(x) is Jet else x
 
     def _apply(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        jets = _all(Jet, (args, kwargs))
+        jets, step = every(Jet, (args, kwargs)), self.transcript.step
         self.reported = True
         moving = [jet.node for jet in jets if type(jet.content) is Placed]
         if not moving:
@@ -132,7 +136,7 @@ class _Decomposing(TorchDispatchMode):
         if func.overloadpacket.__name__ in _COMPARISONS:
             self.compared += moving
         if not (moving or func.is_view or func._schema.is_mutable):
-            return dispatch(func, args, kwargs)
+            return step(dispatch, func, args, kwargs)
         written = _written(func)
         read = {key: arg for key, arg in kwargs.items() if key not in written}
         out = [kwargs[key] for key in written]
@@ -140,18 +144,18 @@ class _Decomposing(TorchDispatchMode):
             if takes(RULES.get(known), args, read) or (
                 known in OUT_OF_PLACE and known not in RULES
             ):
-                return dispatch(
-                    known, args, read | {"out": out if out[1:] else out[0]} if out else read
-                )
+                named = read | {"out": out if out[1:] else out[0]} if out else read
+                return step(dispatch, known, args, named)
         if not (moving or func.is_view or written):
-            return dispatch(func, args, kwargs)
+            return step(dispatch, func, args, kwargs)
         if func not in self._running and (smaller := _decomposition(func)):
             with self._inside(func):
                 return self.run(smaller, args, kwargs)
         if not func._schema.is_mutable:
-            values = _each(Jet, value_of, (args, kwargs))
+            self.transcript.is_whole = False
+            values = each(Jet, value_of, (args, kwargs))
             result = func(*values[0], **values[1])
-            if not any(map(_is_inexact, _all(Tensor | float | complex, result))):
+            if not any(map(_is_inexact, every(Tensor | float | complex, result))):
                 check_jump(self.name, *jets)
                 return result
         raise _MissingError
@@ -168,6 +172,10 @@ class _Decomposing(TorchDispatchMode):
 
 class _MissingError(Exception):
     pass
+
+
+def _called(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    return func(*args, **kwargs)
 
 
 def _is_inexact(x: Any) -> bool:
@@ -205,8 +213,14 @@ def decomposed(operation: Any, *args: Any, **kwargs: Any) -> Any:
     if not callable(operation) or isinstance(operation, _OPAQUE):
         raise guards.no_rule(operation)
     name = name_of(operation)
-    mode = _Decomposing(_all(Jet, (args, kwargs))[0].call, name)
+    call = every(Jet, given := (args, kwargs))[0].call
+    key = (described := signature(call, given)) and (Transcript, operation, described)
     try:
+        if known := OUTCOMES.get(key):
+            return known.replay(call, given)
+        mode = _Decomposing(call, name, Transcript(call, given))
+        if (getattr(operation, "__module__", None) or "torch").partition(".")[0] != "torch":
+            mode.from_elsewhere()
         result = mode.run(operation, args, kwargs)
     except _MissingError:
         raise guards.no_rule(operation) from None
@@ -217,10 +231,14 @@ def decomposed(operation: Any, *args: Any, **kwargs: Any) -> Any:
     if not mode.reported:  # it worked on the stand-in itself, as `apply_` does
         raise guards.no_rule(operation)
 
+    mode.transcript.close(result)
+    if key and mode.transcript.is_whole:
+        keep(key, mode.transcript)
+
     # Nothing tells how smoothly torch's branches meet, so only the first order is taken as safe.
     kinks = functions.kink(name, 1, *mode.compared)
 
     def kinked(x: Jet) -> Jet:
         return x.like(graph.with_kinks(x.node, kinks)) if type(x.content) is Placed else x
 
-    return _each(Jet, kinked, result) if kinks else result
+    return each(Jet, kinked, result) if kinks else result

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from sigmatower.dictionary.proximal import huber
 from sigmatower.formulas.mathematical import log, log1p
+from sigmatower.program.formula import formula
 from sigmatower.program.values import Value, at_least, select, stand_in
 from sigmatower.torch.jet.building import first_jet, pointwise
 from sigmatower.torch.jet.registry import Section
@@ -28,11 +29,17 @@ def _reduced(losses: Any, reduction: int, weight: Any = None) -> Any:
     return getattr(losses, _REDUCTIONS[reduction])() if reduction else losses
 
 
+@formula(max_order=2)
+def huber_loss_(z: Value, n: int, delta: Value) -> Value:
+    """At ±δ, torch takes the second derivative of the straight side."""
+    return huber(z, n, delta) * (select(abs(z) < delta, 1, 0) if n == 2 else 1)
+
+
 @rule(aten.huber_loss)
 def huber_loss(input: Any, target: Any, reduction: int = _MEAN, delta: float = 1.0) -> Any:
     if delta <= 0:
         raise RuntimeError(f"huber_loss needs a positive delta, got {delta}")
-    return _reduced(call(input - target, huber, 0, [delta]), reduction)
+    return _reduced(call(input - target, huber_loss_, 0, [delta]), reduction)
 
 
 @rule(aten.smooth_l1_loss)

@@ -109,8 +109,15 @@ def clamp(input: Any, min: Any = None, max: Any = None) -> Any:
 
 rule("clamp_min")(lambda input, min: clamp(input, min))
 rule("clamp_max")(lambda input, max: clamp(input, None, max))
+
+
+def _copysign(z: Value, sign: Value) -> Value:
+    """With no slope at zero, as in torch."""
+    return copysign(piecewise.abs_(z), sign)
+
+
 rule("copysign")(
-    lambda input, other: kinked("copysign", type(other) is not Jet, copysign, input, other)
+    lambda input, other: kinked("copysign", type(other) is not Jet, _copysign, input, other)
 )
 
 

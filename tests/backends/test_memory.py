@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from sigmatower.backends.torch.memory import address, dense
+from sigmatower.backends.torch.memory import Gate, address, alike, dense
 from sigmatower.kernels.cpu import memory
 
 
@@ -38,6 +38,16 @@ def test_a_dense_copy_passes(make):
     copy = dense(make())
     assert address(copy, torch.float32, 6) == copy.data_ptr()
     assert dense(copy) is copy and torch.equal(copy, make())
+
+
+@pytest.mark.parametrize("make", NEED_A_COPY + WRONG)
+def test_what_passed_once_lets_no_other_kind_through(make):
+    first = torch.ones(6)
+    gate = Gate([first], [(torch.float32, 6)])
+    assert gate([first])[1] == [first.data_ptr()]
+    if alike([first])(other := make()):  # only its storage differs, which is checked every time
+        with pytest.raises(RuntimeError, match="storage"):
+            gate([other])
 
 
 def test_the_gate_for_arrays():

@@ -1,11 +1,13 @@
 import functools
 
 import numpy as np
+import pytest
 import torch
 from torch import Tensor, distributions
 from torch.utils._pytree import tree_map_only
 
-from tests.torch.jet.checker import bent, check, each
+from sigmatower.torch import laplacian
+from tests.torch.jet.checker import bent, check, each, points
 
 ARRAYS = np.ndarray, Tensor
 

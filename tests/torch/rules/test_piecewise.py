@@ -46,7 +46,8 @@ def test_kinks(function):
 
 def test_copysign_has_no_slope_at_zero():
     x = torch.tensor([[0.0, -0.0], [2.0, -3.0]], dtype=torch.float64)
-    check(lambda z: z.copysign(torch.tensor([-1.0, 1.0])), x, order=1)
+    slopes = gradient(lambda z: z.copysign(torch.tensor([-1.0, 1.0])).sum(1), x)
+    assert slopes.tolist() == [[0, 0], [-1, -1]]
 
 
 @each(

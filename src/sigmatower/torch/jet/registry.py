@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -20,7 +21,7 @@ ALIASING: set[Any] = set()
 SECTIONS: dict[Any, str] = {}
 
 #: What operations have given under these rules, or None where it cannot be repeated.
-OUTCOMES: dict[Any, Any] = {}
+OUTCOMES: OrderedDict[Any, Any] = OrderedDict()
 _MOST_OUTCOMES = 4096
 
 NAMESPACES = torch, Tensor, torch.nn.functional, torch.special, torch.linalg
@@ -57,9 +58,9 @@ def rule(*operations: Any, section: str = "", aliasing: bool = False) -> Callabl
 
 
 def keep(key: Any, outcome: Any) -> None:
-    if len(OUTCOMES) >= _MOST_OUTCOMES:
-        OUTCOMES.clear()
     OUTCOMES[key] = outcome
+    if len(OUTCOMES) > _MOST_OUTCOMES:
+        OUTCOMES.popitem(last=False)
 
 
 class Section:

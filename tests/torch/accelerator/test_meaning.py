@@ -129,7 +129,7 @@ def test_constants_that_change_from_step_to_step(changing):
         for step in range(3):
             x = points()
             loss = d(changing(net(x), x, step), x).square().mean()
-            found.append([loss, [g.clone() for g in trained(loss, net, x)[1]]])
+            found.append([loss, copy.deepcopy(trained(loss, net, x)[1])])
             net[0].weight.data *= 2
         return found
 
@@ -156,6 +156,14 @@ def gradient_in_a_value_on_the_way():
     loss = (u * g).square().mean()
     loss.backward(retain_graph=True)
     return loss.item(), grad(loss, u, retain_graph=True), grad(loss, g, retain_graph=True)
+
+
+@program
+def gradient_in_a_value_and_a_weight_after_the_loss_was_read():
+    net, x = mlp(), points()
+    u = net(x).tanh()
+    loss = (u * d(u, x)).square().mean()
+    return loss.item(), grad(loss, [u, net[0].weight])
 
 
 @program
@@ -379,6 +387,122 @@ def gradient(u: Tensor, x: Tensor):
 
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
 def test_program(program):
+    twice(program)
+
+
+@pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU])
+@pytest.mark.parametrize("order", [1, 2])
+def test_weight_decay_skips_the_weights_that_autograd_does_not_reach(activation, order):
+    def program():
+        net, unreached = mlp(activation=activation), []
+        optimizer = torch.optim.AdamW(net.parameters(), 0.1, weight_decay=1)
+        for step in range(4):
+            x = points()
+            u = net(x)
+            g = d(u, x) if order == 1 else d(d(u, x)[:, 0], x)
+            losses = [g.square().mean(), 0 * u.mean()]
+            logged = sum(losses).item()
+            optimizer.zero_grad()
+            sum(losses[: 1 + step % 2]).backward()
+            optimizer.step()
+            unreached.append([p.grad is None for p in net.parameters()])
+        assert unreached[0][-1] and not unreached[1][-1]
+        return logged, unreached, list(net.parameters())
+
+    assert not outcomes(twice(program, tolerance=1e-7), on_jets=False)
+
+
+def test_a_hook_on_a_weight_is_never_given_none():
+    def program():
+        net, x = mlp(), points()
+        for weight in net.parameters():
+            weight.register_hook(lambda seed: seed.clamp(-0.1, 0.1))
+        u = net(x)
+        return trained(d(u, x).square().mean(), net), u
+
+    twice(program)
+
+
+@pytest.mark.parametrize(
+    "activation", [nn.ELU, lambda: nn.ELU(2.0, inplace=True), nn.CELU, nn.SELU, nn.Softsign]
+)
+def test_exactly_where_a_higher_derivative_jumps(activation):
+    def program():
+        net, x = mlp(1, activation=activation), points(12, 1)
+        x.data[0] = 0
+        for layer in net[::2]:
+            nn.init.zeros_(layer.bias)
+        second = d(first := d(net(x), x), x)
+        return trained((first + second).square().mean(), net, x), first, second
+
+    assert not outcomes(twice(program), on_jets=False)
+
+
+ASKING = {
+    "retain_grad": lambda value, seen: value.retain_grad(),
+    "hook": lambda value, seen: value.register_hook(lambda seed: seen.append(seed) or 2 * seed),
+    "inputs": lambda value, seen: None,
+}
+
+
+@pytest.mark.parametrize("asking", ASKING)
+@pytest.mark.parametrize(
+    "names",
+    ["scaled", "hidden", "both", "u", "g", "u_x", "residual", "g u hidden", "loss residual both"],
+)
+def test_the_gradient_of_a_value_is_asked_for_after_the_loss_was_read(asking, names):
+    def program():
+        net, x, seen = mlp(2, 2), points(), []
+        scaled = 2 * x[:, :] - 1
+        hidden = net[:2](scaled)
+        both = net[2:](hidden).tanh()
+        u, v = both.split(1, 1)
+        g = d(u, x)
+        u_x = g[:, :1]
+        residual = (u + v) * u_x + d(u_x, x)[:, :1]
+        seen.append(residual.square().mean().item())
+        loss = residual.square().mean() + both.sin().mean()
+        values = [*map(locals().get, names.split())]
+        for value in values:
+            ASKING[asking](value, seen)
+        loss.backward(inputs=[*values, net[0].weight] if asking == "inputs" else None)
+        kept = [] if asking == "hook" else [value.grad for value in values]
+        return kept, seen, [p.grad for p in net.parameters()], x.grad, u, g
+
+    twice(program)
+
+
+@pytest.mark.parametrize("middle", ["custom function", "dropout"])
+def test_a_gradient_that_would_be_incomplete_is_an_error(middle):
+    with accelerate(always=True):
+        net, x = mlp(), points()
+        u = net(x)
+        loss = MIDDLES[middle](u * d(u, x)).sum()
+        u.retain_grad()
+        with pytest.raises(RuntimeError, match="asked for too late"):
+            loss.backward()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda u, i: u[i],
+        lambda u, i: u.index_select(0, i),
+        lambda u, i: u.gather(0, i[:, None]),
+        lambda u, i: u.clone().index_put_((i,), u[:2]),
+        lambda u, i: nn.functional.cross_entropy(u.view(2, 6), i),
+        lambda u, i: nn.functional.binary_cross_entropy(u[:2, 0].sigmoid(), i.double()),
+    ],
+)
+def test_a_value_out_of_range_raises_on_its_own_line(call):
+    def program():
+        net, x = mlp(), points()
+        u = d(net(x), x)[:, :1]
+        found = call(u, torch.tensor([0, 1]))
+        with pytest.raises((IndexError, RuntimeError)) as error:
+            call(u, torch.tensor([0, 12]))
+        return error.type, str(error.value), trained(found.square().sum(), net, x)
+
     twice(program)
 
 

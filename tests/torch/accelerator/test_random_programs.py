@@ -11,7 +11,7 @@ from tests.torch.accelerator.twice import d, mlp, outcomes, points, twice
 SEEDS = int(os.environ.get("SIGMATOWER_RANDOM_PROGRAMS", "40"))
 
 
-def program_of(seed):
+def program_of(seed, asking=0.0):
     """Every value has shape (6, 1). Writes avoid what autograd has saved, where it would raise."""
 
     def program():
@@ -39,13 +39,16 @@ def program_of(seed):
             loss = sum(a[rng.randint(0, 2) :].square().mean() for a in chosen)
             if rng.random() < 0.3:
                 read.append(loss.item())
+            asked = [a for a, _ in values if rng.random() < asking and a.requires_grad]
+            for a in asked:
+                a.retain_grad()
             loss.backward()
+            read += [a.grad for a in asked]
             for tensor in [*weights, both, t]:
-                read.append(
-                    torch.zeros_like(tensor) if tensor.grad is None else tensor.grad.clone()
-                )
+                read.append(tensor.grad)
+                tensor.grad = None
                 tensor.data.mul_(0.9)
-            late = [a for a, _ in rng.sample(values, 3)]
+            late = [a for a, _ in rng.choices(values, k=3)]
             if rng.random() < 0.5:
                 late[0].detach().add_(1)
             read += late
@@ -102,6 +105,14 @@ READS = [
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_random_program(seed):
     twice(program_of(seed), tolerance=1e-9)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS // 2))
+def test_a_gradient_asked_for_late_is_right_or_refused(seed):
+    try:
+        twice(program_of(seed, asking=0.2), tolerance=1e-9)
+    except RuntimeError as error:
+        assert "asked for too late" in str(error)
 
 
 def test_most_of_them_reach_jets():

@@ -97,7 +97,33 @@ def test_a_block_at_each_step_stops_too():
         return is_recording()
 
     recorded = in_new_thread(lambda: [decorated(mlp()) for _ in range(20)])
-    assert recorded[0] and not recorded[-1]
+    assert recorded[0] and not any(recorded[3:])
+
+
+def test_another_loop_of_blocks_gets_a_new_chance():
+    def run():
+        for net in torch.nn.Sequential(mlp(), torch.nn.Softmax(0)), mlp(width=32):
+            for _ in range(6):
+                with accelerate() as report:
+                    step(net, points(8000, 2))
+        return report
+
+    assert outcomes(in_new_thread(run), on_jets=True)
+
+
+def test_a_batch_with_no_derivative_is_left_alone_until_it_has_one():
+    def run():
+        net, pending = mlp(width=32), []
+        with accelerate():
+            for count in range(7):
+                u = net(edge := points(4000, 2))
+                pending.append(type(u) is not torch.Tensor)
+                x = points(8000 * 2, 2)
+                last = u if count < 4 else d(d(u, edge)[:, 0], edge)
+                (d(d(net(x), x)[:, 0], x).square().mean() + last.mean()).backward()
+        return pending
+
+    assert in_new_thread(run) == [True, True, False, False, False, True, True]
 
 
 def test_results_that_are_used_after_the_block_share_a_pass():

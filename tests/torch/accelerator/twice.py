@@ -23,10 +23,10 @@ def d(u, x, **options):
 
 
 def trained(loss, *holders):
-    """The loss, and its gradients in these modules and tensors. None stands for zeros."""
+    """The loss, and its gradients in these modules and tensors."""
     loss.backward()
     tensors = [t for h in holders for t in (h.parameters() if isinstance(h, nn.Module) else [h])]
-    return loss, [torch.zeros_like(t) if t.grad is None else t.grad for t in tensors]
+    return loss, [t.grad for t in tensors]
 
 
 def twice(program, always=True, tolerance=1e-10, seed=0):
@@ -39,13 +39,14 @@ def twice(program, always=True, tolerance=1e-10, seed=0):
     assert len(found) == len(expected)
     for i, (a, b) in enumerate(zip(found, expected, strict=True)):
         if isinstance(b, torch.Tensor):
+            assert a is not None, f"result {i} is None\n{report}"
             message = lambda text, i=i: f"result {i}: {text}\n{report}"  # noqa: E731
             torch.testing.assert_close(a.data, b.data, rtol=tolerance, atol=tolerance, msg=message)
             assert type(a) is type(b)
         elif isinstance(b, float):
             assert abs(a - b) <= tolerance * (1 + abs(b))
         else:
-            assert a == b
+            assert a is b or (type(a) is type(b) and a == b), f"result {i}\n{report}"
     return report
 
 

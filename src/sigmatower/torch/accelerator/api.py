@@ -23,5 +23,8 @@ def accelerate(*, always: bool = False) -> Iterator[Report]:
     >>> [entry.on_jets for entry in report.entries]
     [True]
     """
-    with switch.block(always) as report:
+    report, before = switch.open(always)
+    try:
         yield report
+    finally:
+        switch.close(before)

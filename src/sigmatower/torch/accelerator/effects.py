@@ -4,11 +4,10 @@ The operators that it reaches say whether it writes, draws random numbers or rea
 there is no list of functions to keep, and what torch would refuse is refused on the user's line.
 """
 
-import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import EllipsisType, NoneType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,22 +15,51 @@ from torch import Tag, Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sigmatower.program.formula import Formula
-from sigmatower.torch.accelerator.tape import Layout, layout_of, substituted
 
 _aten = torch.ops.aten
 _memory = Tensor.untyped_storage
 _PRODUCTS = {_aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm, _aten.mv, _aten.convolution}
 _READING = {Tag.dynamic_output_shape, Tag.data_dependent_output}
+_CHECKING = "aten::_linalg_check_errors", "aten::binary_cross_entropy"
 _CONSTANTS = {int, bool, str, complex, NoneType, EllipsisType, torch.Size, torch.dtype}
 _CONSTANTS |= {torch.device, torch.memory_format, torch.layout}
+_BOUNDS = {int, NoneType, np.int32, np.int64}
+_NUMBERS = float, np.floating
+_OUT_OF_PLACE = {getattr(Tensor, f"{n}_"): getattr(Tensor, n) for n in ("add", "sub", "mul", "div")}
 # A pending result runs the whole function again, so a loop over the rows would be quadratic.
 _MOST_RESULTS = 128
+_EFFECTS: dict[Hashable, "Effect | None"] = {}
+_MOST_EFFECTS = 4096
+
+
+class Layout(NamedTuple):
+    """All that is known of a tensor without its numbers."""
+
+    shape: torch.Size
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+
+    def empty(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=self.device)
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    facts = tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad
+    return tuple.__new__(Layout, facts)  # at half the cost of Layout(...)
+
+
+#: A torch function with all its arguments but the tensors and the numbers.
+Function = Callable[[Sequence[Any], Sequence[float]], Any]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Effect:
     """Of a function whose results depend on its arguments alone."""
 
+    function: Function
+    name: str
     layouts: tuple[Layout, ...]
     #: What holds the results, or None for a bare tensor.
     container: type | None
@@ -41,57 +69,111 @@ class Effect:
     #: Whether it writes to the first tensor, and whether it then returns None.
     writes: bool
     is_statement: bool
+    #: Whether `function` writes too, and so must be given a copy.
+    copies: bool
+    #: The multiplications in its matrix products.
     products: int
-    #: Whether the shapes of its results, or its errors, depend on the numbers.
+    #: Whether the shapes of its results, or its errors, depend on floating-point numbers or masks.
     reads: bool
+    #: Whether it takes whole numbers in a tensor, which may be indices out of range.
+    indexes: bool
 
 
-class _Question(tuple[Hashable, ...]):
-    """The key of a call, which brings the call along in case it is new."""
-
-    given: tuple[Any, ...]
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for a in values:
+        if isinstance(a, Tensor):
+            found.append(a)
+        elif type(a) is tuple or type(a) is list:
+            found += tensors_in(a)
+    return found
 
 
 def effect_of(
-    func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], layouts: Sequence[Layout]
-) -> Effect | None:
-    """None if the call cannot be replayed. `layouts` are those of the tensors in the arguments."""
+    func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], layouts: list[Layout]
+) -> tuple[Effect | None, list[float]]:
+    """The effect, or None if the call cannot be replayed; and the numbers among the arguments.
+
+    `layouts` are those of the tensors in the arguments.
+    """
+    facts: list[Any] = [func, torch.get_default_dtype(), *kwargs, *layouts]
+    numbers: list[float] = []
+    if not _describe((*args, *kwargs.values()) if kwargs else args, facts, numbers):
+        return None, numbers
     try:
-        named = (tuple(kwargs), _kinds(kwargs.values())) if kwargs else None
-        question = _Question((func, _kinds(args), named, torch.get_default_dtype(), *layouts))
-    except TypeError:
-        return None
-    question.given = func, args, kwargs, layouts
-    effect = _answer(question)
-    del question.given  # the cache keeps the question
-    return effect
+        return _EFFECTS[key := tuple(facts)], numbers
+    except KeyError:
+        pass
+    try:
+        effect = _rehearse(func, args, kwargs, layouts, numbers)
+    except Exception:  # the real call will raise it, if it should
+        effect = None
+    if len(_EFFECTS) >= _MOST_EFFECTS:
+        _EFFECTS.clear()
+    _EFFECTS[key] = effect
+    return effect, numbers
 
 
-def _kinds(values: Any, is_nested: bool = False) -> tuple[Hashable, ...]:
-    found: list[Any] = []
+def _describe(values: Iterable[Any], facts: list[Any], numbers: list[Any] | None) -> bool:
+    """Add to the facts and numbers. False for such as an array or a generator, which may change."""
     for a in values:
         kind = type(a)
-        if isinstance(a, Tensor):
-            found.append(Tensor)
-        elif kind in _CONSTANTS or isinstance(a, np.integer | Formula):
-            found.append((kind, a))
-        elif isinstance(a, float | np.floating):  # a coefficient may change at each step
-            found.append((kind, a) if is_nested else (kind, a == 0, 0 < a < 1, a == 1))
+        if kind in _CONSTANTS:
+            facts += kind, a
+        elif isinstance(a, Tensor):
+            facts.append(Tensor)
+        elif kind is slice:
+            start, stop, step = a.start, a.stop, a.step
+            facts += slice, start, stop, step
+            if not {type(start), type(stop), type(step)} <= _BOUNDS:
+                return False
         elif kind is tuple or kind is list:
-            found.append((kind, _kinds(a, is_nested=True)))
-        elif kind is slice and not any(isinstance(b, Tensor) for b in (a.start, a.stop, a.step)):
-            found.append((kind, _kinds((a.start, a.stop, a.step))))
-        else:  # such as an array or a generator, which could change
-            raise TypeError(kind)
-    return tuple(found)
+            facts += kind, len(a)
+            if not _describe(a, facts, None):
+                return False
+        elif numbers is not None and isinstance(a, _NUMBERS):  # it may change at each step
+            facts += kind, a == 0, 0 < a < 1, a == 1
+            numbers.append(a)
+        elif isinstance(a, (*_NUMBERS, np.integer, Formula)):
+            facts += kind, a
+        else:
+            return False
+    return True
 
 
-@functools.lru_cache(4096)
-def _answer(question: _Question) -> Effect | None:
-    try:
-        return _rehearse(*question.given)
-    except Exception:  # the real call will raise it, if it should
-        return None
+def _function(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Function:
+    """It holds nothing that the program could change."""
+    given, names, count = (*args, *kwargs.values()), list(kwargs), len(args)
+    blank = _replaced(given, Tensor, iter(lambda: Tensor, None))
+    places = [i for i, a in enumerate(blank) if a is Tensor]
+    changing = [i for i, a in enumerate(blank) if isinstance(a, _NUMBERS)]
+    is_flat = len(places) == len(tensors_in(given))
+
+    def function(tensors: Sequence[Any], numbers: Sequence[float]) -> Any:
+        if is_flat:
+            filled = blank.copy()
+            for i, tensor in zip(places, tensors, strict=True):
+                filled[i] = tensor
+        else:
+            filled = _replaced(blank, type(Tensor), iter(tensors))
+        for i, number in zip(changing, numbers, strict=True):
+            filled[i] = number
+        if names:
+            return func(*filled[:count], **dict(zip(names, filled[count:], strict=True)))
+        return func(*filled)
+
+    return function
+
+
+def _replaced(values: Iterable[Any], kind: type, rest: Iterator[Any]) -> list[Any]:
+    """The values, with the next of the rest for each instance of `kind`."""
+    found = []
+    for a in values:
+        if type(a) is tuple or type(a) is list:
+            found.append(type(a)(_replaced(a, kind, rest)))
+        else:
+            found.append(next(rest) if isinstance(a, kind) else a)
+    return found
 
 
 class _Watcher(TorchDispatchMode):
@@ -109,7 +191,7 @@ class _Watcher(TorchDispatchMode):
                 i is not None and i.dtype in (torch.bool, torch.uint8) for i in args[1]
             )
         else:
-            self.reads |= not _READING.isdisjoint(func.tags) or "linalg_check" in func.name()
+            self.reads |= not _READING.isdisjoint(func.tags) or func.name() in _CHECKING
         result = func(*args, **(kwargs or {}))
         if func.overloadpacket is _aten.convolution:
             self.products += result.numel() * args[1][0].numel()
@@ -119,7 +201,11 @@ class _Watcher(TorchDispatchMode):
 
 
 def _rehearse(
-    func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], layouts: Sequence[Layout]
+    func: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    layouts: list[Layout],
+    numbers: list[float],
 ) -> Effect | None:
     name = getattr(func, "__name__", "")
     home = getattr(func, "__module__", None) or "torch"
@@ -130,9 +216,9 @@ def _rehearse(
     given = [_stand_in(layout, i) for i, layout in enumerate(layouts)]
     before = [tensor.detach().clone() for tensor in given]
     versions = [tensor._version for tensor in given]
-    args, kwargs = substituted(args, kwargs, Tensor, given)
+    function = _function(func, args, kwargs)
     with _Watcher() as watcher:  # type: ignore[no-untyped-call]
-        result = func(*args, **kwargs)
+        result = function(given, numbers)
     # Batch normalisation updates its statistics without telling, so the numbers are compared too.
     written = [
         i for i, t in enumerate(given) if t._version != versions[i] or not t.equal(before[i])
@@ -145,7 +231,7 @@ def _rehearse(
     if writes:
         after[0] = after[0]._replace(requires_grad=layouts[0].requires_grad)
     is_dense = all(isinstance(r, Tensor) and _is_dense(r) for r in results)
-    if after != list(layouts) or not is_dense or not 0 < len(results) <= _MOST_RESULTS:
+    if after != layouts or not is_dense or not 0 < len(results) <= _MOST_RESULTS:
         return None
     same = next((i for i, tensor in enumerate(given) if tensor is result), None)
     bases = {
@@ -155,15 +241,20 @@ def _rehearse(
     changes_a_flag = name.endswith("_") and not name.endswith("__") and not writes
     if len(bases) > 1 or (changes_a_flag and name != "requires_grad_"):
         return None
+    pure = _OUT_OF_PLACE.get(func) if len({layout.dtype for layout in layouts}) == 1 else None
     return Effect(
+        function=_function(pure, args, kwargs) if pure else function,
+        name=name,
         layouts=tuple(map(layout_of, results)),
         container=type(result) if results is result else None,
         same=None if writes else same,
         base=None if writes else bases.pop(),
         writes=writes,
         is_statement=is_statement,
+        copies=writes and not pure,
         products=watcher.products,
         reads=watcher.reads,
+        indexes=any(map(_is_whole, layouts)),
     )
 
 
@@ -181,3 +272,18 @@ def _stand_in(layout: Layout, place: int) -> Tensor:
 
 def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not (tensor.is_conj() or tensor.is_neg())
+
+
+def _is_whole(layout: Layout) -> bool:
+    dtype = layout.dtype
+    return not (dtype.is_floating_point or dtype.is_complex or dtype is torch.bool)
+
+
+def check_indices(effect: Effect, tensors: Sequence[Tensor], numbers: Sequence[float]) -> None:
+    """Raise what the call would for its whole numbers, with stand-ins for its other tensors."""
+    layouts = map(layout_of, tensors)
+    given = [
+        tensor.clone() if _is_whole(layout) else _stand_in(layout._replace(requires_grad=False), i)
+        for i, (tensor, layout) in enumerate(zip(tensors, layouts, strict=True))
+    ]
+    effect.function(given, numbers)

@@ -62,17 +62,18 @@ def force(nodes: Iterable[Node], *, is_last: bool = False, reason: str | None = 
 def following(nodes: Iterable[Node]) -> list[Node]:
     """The pending nodes of this step that come from any of these."""
     related, found = set(nodes), []
-    for ref in tape.late:
+    for ref in tape.recent:
         node = ref()
-        if node and node.value is None and node.call and not related.isdisjoint(node.call.parents):
+        if node and node.call and not related.isdisjoint(node.call.parents):
             related.add(node)
-            found.append(node)
+            if node.value is None:
+                found.append(node)
     return found
 
 
 def _waiting(targets: set[Node]) -> list[Node]:
     """The results that the program holds and has not used, if they share a pending node."""
-    related = following(ancestry(targets, pending=True))
+    related = following(node for node in ancestry(targets, pending=True) if node.late)
     used = {parent for node in related if node.call for parent in node.call.parents}
     return [node for node in related if node not in used and node.handle() is not None]
 
@@ -94,6 +95,7 @@ def _compute(targets: set[Node], reason: str | None) -> None:
         except Refusal as refusal:
             attempt.note(False, str(refusal))
             continue
+        tape.bypasses.add(results, attempt.inner())
         for node in sorted(results, key=by_age):
             if node.value is None:
                 _settle(node, results.pop(node), is_own=False)
@@ -134,6 +136,8 @@ def replay(
             values[node] = calls[node].run(value)
         elif node.value is None:  # a view got its value with its base
             result = calls[node].run(value)
+            if not values.keys().isdisjoint(calls[node].parents):
+                tape.bypasses.add({node: result}, values)
             is_new = all(result is not value(parent) for parent in calls[node].parents)
             _settle(
                 node, result, is_new and isinstance(calls[node], Call) and not result._is_view()
@@ -146,7 +150,7 @@ def _settle(node: Node, result: Tensor, is_own: bool) -> None:
     layout = node.layout
     if result.requires_grad != layout.requires_grad:
         result = result.detach().requires_grad_(layout.requires_grad)
-    is_shared = any(alias.handle() is not None for alias in node.aliases())
+    is_shared = bool(node.held())
     # The program gets memory of its own, and views get the strides that they were worked out for.
     if (is_shared or node.views) and result.stride() != layout.stride and 0 not in layout.stride:
         result = layout.empty().copy_(result)
@@ -160,15 +164,12 @@ def _publish(node: Node, result: Tensor, is_shared: bool) -> None:
         result = handle.become(result)  # type: ignore[attr-defined]
         if result.requires_grad and tape.is_open:
             tape.remember(result, node)
-    with torch._C.DisableTorchFunction():
         if type(result) is not Tensor:  # whose methods may need attributes that it lacks as yet
-            result = Tensor.as_subclass(result, Tensor)
-        node.value = result.clone() if is_shared else result
-        for ref in node.views:
-            if (view := ref()) and view.value is None:
-                assert view.call is not None
-                shown = view.call.run(
-                    lambda other: result if other is node else other.layout.empty()
-                )
-                _publish(view, shown, is_shared)
-    node.handle, node.base, node.views = nothing, None, ()
+            result = torch._C.TensorBase.as_subclass(result, Tensor)
+    node.value = result.clone() if is_shared else result
+    for ref in node.views:
+        if (view := ref()) and view.value is None:
+            assert view.call is not None
+            shown = view.call.run(lambda other: result if other is node else other.layout.empty())
+            _publish(view, shown, is_shared)
+    node.handle, node.base, node.views, node.family = nothing, None, (), None

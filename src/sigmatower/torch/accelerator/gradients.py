@@ -8,11 +8,13 @@ from torch import Tensor
 from torch._C import DisableTorchFunction
 from torch.nn import Parameter
 
+from sigmatower.torch.accelerator.costs import never_pays
+from sigmatower.torch.accelerator.effects import layout_of
 from sigmatower.torch.accelerator.forcing import as_recorded
 from sigmatower.torch.accelerator.passes import Refusal
 from sigmatower.torch.accelerator.pending import handle_for, pending_nodes, real
+from sigmatower.torch.accelerator.reach import upstream
 from sigmatower.torch.accelerator.recording import (
-    WATCHED,
     is_recordable,
     node_of,
     result_class,
@@ -23,10 +25,10 @@ from sigmatower.torch.accelerator.tape import (
     Gradient,
     Node,
     ancestry,
-    layout_of,
     tape,
 )
 from sigmatower.torch.accelerator.verdicts import verdicts
+from sigmatower.torch.accelerator.watching import WATCHED, watch_inner
 
 # Linear functions of one tensor, such as the sum in `grad(u.sum(), x)`.
 _GATHERING = {"sum", "mean", "__getitem__", "view", "reshape", "flatten", "squeeze", "alias"}
@@ -35,26 +37,28 @@ _UNSEEN = (
 )
 
 
-def gradient(args: Any, options: dict[str, Any], site: Site, fewest: int) -> Any:
+def gradient(args: Any, options: dict[str, Any], site: Site, always: bool) -> Any:
     """`args` and `options` are as `torch.autograd.grad` hands them to a mode."""
     outputs, inputs = args
     with DisableTorchFunction():
-        reason = obstacle(inputs, fewest)
+        reason = obstacle(inputs, always)
         # Jets go round the values on their way, so a gradient in one of those needs the tape.
         inner = [isinstance(x, Tensor) and (pending_nodes([x]) or x in tape) for x in inputs]
         if reason is None or all(inner):
             try:
                 with torch.enable_grad():
-                    return _deferred(outputs, inputs, options, site, fewest)
+                    return _deferred(outputs, inputs, options, site, always)
             except Refusal as refusal:
                 verdicts.note(inputs[0].shape, reason := str(refusal))
     site.note(False, reason)
+    if any(inner):
+        watch_inner(inputs, late=True)
     args, options = real((args, options), reason=reason if any(inner) else None)
     with tape.replaying():
         return torch.autograd.grad(*args, **options)
 
 
-def obstacle(inputs: Sequence[Any], fewest: int) -> str | None:
+def obstacle(inputs: Sequence[Any], always: bool) -> str | None:
     """Why no gradient in these inputs can run on jets."""
     for x in inputs:
         if not isinstance(x, Tensor) or not x.requires_grad:
@@ -65,15 +69,15 @@ def obstacle(inputs: Sequence[Any], fewest: int) -> str | None:
             return f"x is {str(x.dtype).removeprefix('torch.')}"
         if not x.ndim:
             return "x is one number, which all points share"
-        if x.numel() < max(fewest, 1):
-            return f"x holds fewer than {max(fewest, 1)} numbers"
-        if fewest and not x.is_cpu:
-            return "x is not on the CPU"
-    return verdicts.let_by(inputs[0].shape) if fewest else None
+        if not x.numel():
+            return "x is empty"
+        if not always and (reason := never_pays(x)):
+            return reason
+    return None if always else verdicts.let_by(inputs[0].shape)
 
 
 def _deferred(
-    outputs: Sequence[Any], inputs: Sequence[Any], options: dict[str, Any], site: Site, fewest: int
+    outputs: Sequence[Any], inputs: Sequence[Any], options: dict[str, Any], site: Site, always: bool
 ) -> tuple[Tensor | None, ...]:
     seeds = _seeds(outputs, options["grad_outputs"])
     if options["is_grads_batched"] or not options["only_inputs"] or not is_recordable():
@@ -104,11 +108,10 @@ def _deferred(
             zeros = options["materialize_grads"]
             results.append(torch.zeros_like(x, requires_grad=create_graph) if zeros else None)
             continue
-        call = Gradient(
-            terms, points, [*parents, points], *way, axes, create_graph, site, not fewest
-        )
+        call = Gradient(terms, points, [*parents, points], *way, axes, create_graph, site, always)
         layout = layout_of(torch.empty(x.shape, dtype=x.dtype, device=x.device))
         node = Node(layout._replace(requires_grad=create_graph), call)
+        node.late = True
         starts = _starts(call) if create_graph else []
         values: list[Any] = [start.value for start in starts]
         results.append(handle_for(node, kind, starts, values))
@@ -123,7 +126,7 @@ def _point_axes(points: Node, behind: list[Node]) -> torch.Size:
     layers = (
         n
         for n in behind
-        if n.serial > points.serial and isinstance(n.call, Call) and n.call.products
+        if n.serial > points.serial and isinstance(n.call, Call) and n.call.effect.products
     )
     is_grid = (first := next(layers, None)) and first.layout.shape[:-1].numel() == shape.numel()
     return shape if is_grid else shape[:-1]
@@ -157,7 +160,7 @@ def _term(
         None if seed is None or _is_ones(real(seed)) else Tensor.to(real(seed), output.layout.dtype)
     )
     while isinstance(call := output.call, Call) and len(call.parents) == 1 and not output.watched:
-        (parent,), name = call.parents, getattr(call.func, "__name__", "")
+        (parent,), name = call.parents, call.effect.name
         before, after = parent.layout, output.layout
         is_per_point = after.shape[: len(axes)] == axes
         if (
@@ -195,7 +198,9 @@ def _way(
         if node is points or not node.layout.requires_grad:
             continue
         if call is None:
-            if edge in (_upstream(node) if node.upstream is None else node.upstream):
+            if node.upstream is None:
+                node.upstream = upstream(node.value)  # type: ignore[arg-type]
+            if edge in node.upstream:
                 raise Refusal(_UNSEEN)
         elif reached := [orders[parent] for parent in call.parents if parent in orders]:
             orders[node], between[node] = max(reached), call
@@ -208,19 +213,6 @@ def _way(
         raise Refusal(WATCHED)
     reached = [orders[output] for output, _ in terms if output in orders]
     return (between, variables, 1 + max(reached)) if reached else None
-
-
-def _upstream(node: Node) -> set[Any]:
-    assert node.value is not None
-    found: set[Any] = set()
-    todo = [node.value.grad_fn]
-    while todo:
-        if (function := todo.pop()) is not None:
-            edges = set(function.next_functions) - found
-            found |= edges
-            todo += (following for following, _ in edges)
-    node.upstream = found
-    return found
 
 
 def _starts(call: Gradient) -> list[Node]:

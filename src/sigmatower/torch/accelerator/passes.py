@@ -4,7 +4,6 @@ import functools
 import math
 import re
 import textwrap
-from collections import OrderedDict
 from collections.abc import Callable, Container, Hashable, Iterable
 from typing import Any
 
@@ -14,10 +13,14 @@ from torch import Tensor
 from sigmatower.algebra.channels import Channels
 from sigmatower.algebra.operators import describe
 from sigmatower.jets.planning import Plan
+from sigmatower.program.values import Value, equal, select
 from sigmatower.torch.accelerator.costs import pays
+from sigmatower.torch.accelerator.effects import layout_of
+from sigmatower.torch.accelerator.reach import Reach, corrected, rehearsed
 from sigmatower.torch.accelerator.tape import Call, Gradient, Node, by_age
 from sigmatower.torch.accelerator.traces import Trace, trace_of
 from sigmatower.torch.accelerator.verdicts import verdicts
+from sigmatower.torch.jet.building import pointwise
 from sigmatower.torch.jet.points import leading
 from sigmatower.torch.jet.running import Inputs, run
 from sigmatower.torch.jet.tensor import Jet, constant
@@ -41,8 +44,11 @@ _BLIND |= {"setitem"}
 _CONES = {"norm", "linalg_norm", "linalg_vector_norm", "normalize", "std", "atan2", "arctan2"}
 _CONES |= {"hypot", "dist", "cdist", "pairwise_distance", "cosine_similarity"}
 _HALVES = torch.float16, torch.bfloat16
-_TRACES: OrderedDict[Hashable, tuple[Trace, str]] = OrderedDict()
-_MOST_TRACES = 32
+# At exactly zero, autograd gives these a slope and no higher derivatives.
+_STRAIGHT_AT_ZERO = {"elu", "elu_", "celu", "celu_", "selu", "selu_", "softsign"}
+_TRACES: dict[Hashable, tuple[Trace, str, Reach | None]] = {}
+_REACHES: dict[Hashable, Reach | None] = {}
+_MOST_KEPT = 64
 # What reverse mode costs, in channels.
 _REVERSE_PASSES = 3
 
@@ -93,9 +99,9 @@ class Pass:
             assert call is not None
             if isinstance(call, Gradient) or not derived.isdisjoint(call.parents):
                 derived.add(node)
-            if node in self.calls or isinstance(call, Gradient) or call.products:
+            if node in self.calls or isinstance(call, Gradient) or call.effect.products:
                 continue
-            if _name(call) in _CONES or node.layout.dtype in _HALVES:
+            if call.effect.name in _CONES or node.layout.dtype in _HALVES:
                 continue
             inside = [p for p in call.parents if self._is_jet(p, node)]
             is_ready = all(p in inside or p not in derived for p in call.parents)
@@ -117,6 +123,10 @@ class Pass:
         if any(x.layout.shape[: len(self.axes)] != self.axes for x in self.variables):
             raise Refusal("it is taken in tensors with different numbers of points")
 
+    def inner(self) -> list[Node]:
+        """The nodes that it makes and then uses."""
+        return [p for call in self.calls.values() for p in call.parents if p in self.calls]
+
     def pending_constants(self) -> set[Node]:
         """What has to be computed before the pass."""
         parents = ((p, node) for node, call in self.calls.items() for p in call.parents)
@@ -126,48 +136,60 @@ class Pass:
         has_graph = any(node.layout.requires_grad for node in targets)
         has_graph |= any(call.create_graph for call in self.gradients)
         outputs = self._outputs(self.calls, targets, has_graph)
-        key, tensors = self._structure(outputs)
+        key, inputs = self._structure(outputs)
         key = key, has_graph, self.axes, self._is_always, torch.get_num_threads()
+        tensors = list(inputs.values())
         try:
             with torch.set_grad_enabled(has_graph):
                 if known := _TRACES.get(key):
-                    _TRACES.move_to_end(key)
-                    results = dict(zip(outputs, known[0].run(tensors), strict=True))
-                    outcome = known[1]
+                    trace, outcome, reach = known
+                    values = trace.run(tensors)
                 else:
-                    results, outcome, trace = self._trace(targets, tensors, has_graph)
-                    if trace and list(results) == outputs:
-                        _TRACES[key] = trace, outcome
-                        if len(_TRACES) > _MOST_TRACES:
-                            _TRACES.popitem(last=False)
+                    found, outcome, new = self._trace(targets, tensors, has_graph)
+                    is_alike, outputs, values = list(found) == outputs, [*found], [*found.values()]
+                    reach = self._reach(inputs, outputs) if has_graph else None
+                    if new and is_alike:
+                        _keep(_TRACES, key, (new, outcome, reach))
+                if reach:
+                    values = corrected(values, tensors, reach)
         except Refusal:
             raise
         except Exception as error:
             # What follows the semicolon is advice to a caller of `derivatives`.
             raise Refusal(re.split("[;\n]", str(error))[0] or type(error).__name__) from None
-        if not all(math.isfinite(result.detach().sum()) for result in results.values()):
+        if not all(math.isfinite(value.detach().sum()) for value in values):
             raise Refusal("jets gave a value that is not finite, as at the norm of a zero vector")
         self.note(True, outcome)
-        return results
+        return dict(zip(outputs, values, strict=True))
 
-    def _structure(self, outputs: list[Node]) -> tuple[Hashable, list[Any]]:
-        """All that the jets' rules are shown but for numbers, and the points and constants."""
+    def _structure(
+        self, outputs: list[Node], by_name: bool = False
+    ) -> tuple[Hashable, dict[Node, Tensor]]:
+        """All that the jets' rules are shown but for numbers, and the points and constants.
+
+        `by_name` leaves out sizes and coefficients too, which may change at each step.
+        """
         places = {x: i for i, x in enumerate(self.variables)}
-        tensors: list[Any] = [x.value for x in self.variables]
-        steps: list[Any] = [len(tensors)]
+        inputs: dict[Node, Any] = {x: x.value for x in self.variables}
+        steps: list[Any] = [len(inputs)]
         for node in sorted(self.calls, key=by_age):
             call = self.calls[node]
-            steps.append(call.key)
+            steps.append(call.effect.name if by_name and isinstance(call, Call) else call.key)
             for parent in call.parents:
-                if parent in self.calls and not self._is_jet(parent, node):
+                if parent not in places:
+                    places[parent], inputs[parent] = len(places), parent.value
+                elif not by_name and parent in self.calls and not self._is_jet(parent, node):
                     steps.append(object())  # a jet and a constant at once, which is not worth a key
-                elif parent not in places:
-                    places[parent] = len(places)
-                    tensors.append(parent.value)
                 steps.append(places[parent])
             places[node] = len(places)
-        steps += ((t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors)
-        return (*steps, *(places[node] for node in outputs)), tensors
+        steps += (x.requires_grad if by_name else layout_of(x) for x in inputs.values())
+        return (*steps, *(places[node] for node in outputs)), inputs
+
+    def _reach(self, inputs: dict[Node, Tensor], outputs: list[Node]) -> Reach | None:
+        key = self._structure(outputs, by_name=True)[0]
+        if key not in _REACHES:
+            _keep(_REACHES, key, rehearsed(self.calls, inputs, outputs))
+        return _REACHES.get(key)
 
     def _trace(
         self, targets: set[Node], tensors: list[Tensor], has_graph: bool
@@ -206,7 +228,7 @@ class Pass:
     def _is_blind(self, call: Call | Gradient) -> bool:
         """Whether a call's rule is sure not to look at the numbers in a constant."""
         constants = [p for p in call.parents if p not in self.calls and p not in self.variables]
-        is_known = isinstance(call, Call) and _name(call).strip("_") in _BLIND
+        is_known = isinstance(call, Call) and call.effect.name.strip("_") in _BLIND
         return all(is_known and p.layout.dtype.is_floating_point for p in constants)
 
     def _replay(self, jets: dict[Node, Jet]) -> dict[Node, Jet]:
@@ -217,7 +239,7 @@ class Pass:
                 return jets[parent]
             if parent.value is None:
                 raise LookupError("it follows a call that jets refused")
-            if not (isinstance(call, Call) and call.writes and parent is call.parents[0]):
+            if not (isinstance(call, Call) and call.effect.copies and parent is call.parents[0]):
                 return parent.value
             shape, _, dtype, *_ = parent.layout  # only a jet can take a jet's values
             if shape[: len(self.axes)] != self.axes:
@@ -227,7 +249,9 @@ class Pass:
         for node in sorted(self.calls, key=by_age):
             call = self.calls[node]
             try:
-                jets[node] = call.run(value) if isinstance(call, Call) else _on_jets(call, value)
+                jets[node] = (
+                    _called(call, value) if isinstance(call, Call) else _on_jets(call, value)
+                )
             except Exception:
                 if node in self.required:
                     raise
@@ -246,16 +270,14 @@ class Pass:
         for node in wanted:
             if node in jets and node.value is None and (has_graph or not node.layout.requires_grad):
                 # Tensors that the program holds must go on sharing their memory.
-                if sum(alias.handle() is not None for alias in node.aliases()) > (
-                    node.handle() is not None
-                ):
+                if node.held() not in ([], [node]):
                     while node.base is not None and node.base in jets:
                         node = node.base
                 outputs.add(node)
         return sorted(outputs, key=by_age)
 
     def _remark(self) -> str:
-        names = {_name(call) for call in self.required.values() if isinstance(call, Call)}
+        names = {call.effect.name for call in self.required.values() if isinstance(call, Call)}
         if max(call.order for call in self.gradients) < 2 or names.isdisjoint(_PIECEWISE_LINEAR):
             return ""
         return f"; the second derivatives of {min(names & _PIECEWISE_LINEAR).rstrip('_')} vanish"
@@ -266,8 +288,10 @@ class Pass:
             call.site.note(on_jets, detail)
 
 
-def _name(call: Call) -> str:
-    return getattr(call.func, "__name__", "")
+def _keep(table: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    if len(table) >= _MOST_KEPT:
+        table.clear()
+    table[key] = value
 
 
 @functools.lru_cache(64)
@@ -276,6 +300,20 @@ def _described(channels: Channels) -> str:
     return (
         f"{len(channels.basis)} channels for {textwrap.shorten(operators, 120, placeholder=' …')}"
     )
+
+
+def _called(call: Call, value: Callable[[Node], Any]) -> Any:
+    result = call.run(value)
+    if call.effect.name not in _STRAIGHT_AT_ZERO:
+        return result
+    with torch.enable_grad():
+        zero = torch.zeros((), dtype=torch.float64, device="cpu", requires_grad=True)
+        (slope,) = torch.autograd.grad(call.run(lambda _: zero), zero)
+    return pointwise(call.effect.name, _straight, value(call.parents[0]), result, slope.item())
+
+
+def _straight(z: Value, result: Value, slope: Value) -> Value:
+    return select(equal(z, 0), slope * z, result)
 
 
 def _on_jets(call: Gradient, value: Callable[[Node], Any]) -> Any:

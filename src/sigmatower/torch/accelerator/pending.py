@@ -30,7 +30,8 @@ DESCRIBING = {
 class Pending(Tensor, Recorded):
     """Outside a recording, any use of it computes it."""
 
-    _node: Node
+    #: None once it has been computed.
+    _node: Node | None = None
     #: The class that it will have.
     _real_class: type[Tensor] = Tensor
     #: Its value, if it could not turn into that because torch's own code was holding it.
@@ -86,7 +87,7 @@ def exchange(a: Tensor, b: Tensor) -> None:
 
 
 def pending_nodes(values: Iterable[Any]) -> list[Node]:
-    return [a._node for a in values if isinstance(a, Pending) and a._real is None]
+    return [a._node for a in values if isinstance(a, Pending) and a._node]
 
 
 def real(arguments: Any, *, is_last: bool = False, reason: str | None = None) -> Any:
@@ -123,7 +124,7 @@ def handle_for(
     """The program's tensor for a pending node, which is a function of these inputs."""
     handle: Pending = _link((node, pending_class(kind), inputs), *tensors)
     hold(node, handle)
-    tape.late.append(weakref.ref(node))
+    tape.recent.append(weakref.ref(node))
     return handle
 
 

@@ -1,23 +1,29 @@
 """Put a call to a torch function on the tape, if it starts from points.
 
-Points are a large tensor that requires grad and is no parameter. What is made of them alone runs at
-once, since the program may differentiate in it or rely on its being a view. The first product or
-weight starts a network, and from there on the results are pending.
+Points are a large tensor that requires grad and is no parameter. What is made of them is pending,
+unless it is a view of a real tensor or the program needs its numbers.
 """
 
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction
 from torch.nn import Parameter
 
 from sigmatower.backends.torch.op import is_plain
-from sigmatower.torch.accelerator.effects import Effect, effect_of
-from sigmatower.torch.accelerator.forcing import following, force
+from sigmatower.torch.accelerator.costs import FEWEST_NUMBERS, never_pays
+from sigmatower.torch.accelerator.effects import (
+    Effect,
+    Layout,
+    check_indices,
+    effect_of,
+    layout_of,
+    tensors_in,
+)
+from sigmatower.torch.accelerator.forcing import force
 from sigmatower.torch.accelerator.pending import (
     Pending,
     exchange,
@@ -28,17 +34,9 @@ from sigmatower.torch.accelerator.pending import (
     pending_nodes,
     real,
 )
-from sigmatower.torch.accelerator.tape import (
-    Call,
-    Layout,
-    Node,
-    layout_of,
-    nothing,
-    substituted,
-    tape,
-    tensors_in,
-)
+from sigmatower.torch.accelerator.tape import Call, Node, nothing, tape
 from sigmatower.torch.accelerator.verdicts import verdicts
+from sigmatower.torch.accelerator.watching import known_node, watch
 
 _FILLS = "ones", "zeros", "full", "empty"
 # Functions that take only the layout of one argument, with its place.
@@ -46,14 +44,13 @@ _MODELLED = {getattr(torch, f"{name}_like"): 0 for name in (*_FILLS, "rand", "ra
 _MODELLED |= {getattr(Tensor, f"new_{name}"): 0 for name in (*_FILLS, "tensor")}
 _MODELLED |= {getattr(Tensor, f"{name}_as"): 1 for name in ("type", "view", "reshape", "expand")}
 _MODELLED[Tensor.to] = 1
-_OUT_OF_PLACE = {getattr(Tensor, f"{n}_"): getattr(Tensor, n) for n in ("add", "sub", "mul", "div")}
 _NO_EDGES: frozenset[Any] = frozenset()
 _WATCHING = {Tensor.register_hook, Tensor.retain_grad, vars(torch._C.TensorBase)["grad_fn"].__get__}
-WATCHED = "a value on the way has a hook or retain_grad, or its grad_fn was read"
 _DEFAULT = vars(Tensor)["__torch_function__"].__func__
 # A program that never ends a step must not fill the memory with copies of its weights.
 _LONGEST_TAPE = 20_000
-_DEEPEST_PREPARATION = 64
+# Nor may one that computes at length with no network, or with real tensors, keep every value.
+_DEEPEST = 64
 # Points may have been scaled or converted before the recording began.
 _FARTHEST_LEAF = 12
 
@@ -69,12 +66,11 @@ def is_recordable() -> bool:
     )
 
 
-def _are_points(tensor: Tensor, fewest: int) -> bool:
-    if isinstance(tensor, Parameter) or not tensor.ndim:
+def _are_points(tensor: Tensor, always: bool) -> bool:
+    shape = tensor.shape
+    if not shape or (not always and (never_pays(tensor) or verdicts.is_declined(shape))):
         return False
-    if tensor.numel() < fewest or not tensor.is_floating_point():
-        return False
-    if fewest and verdicts.is_declined(tensor.shape):
+    if isinstance(tensor, Parameter) or not tensor.is_floating_point():
         return False
     todo = [tensor.grad_fn]
     for _ in range(_FARTHEST_LEAF):
@@ -84,6 +80,8 @@ def _are_points(tensor: Tensor, fewest: int) -> bool:
             if isinstance(getattr(function, "variable", None), Parameter):
                 return False
             todo += (following for following, _ in function.next_functions if following)
+    if not always and not todo:
+        verdicts.expect(shape)
     return not todo
 
 
@@ -117,20 +115,20 @@ def _has_default_rules(kind: Any) -> bool:
 def node_of(tensor: Tensor, layout: Layout | None = None) -> Node:
     """The node for a tensor's present value."""
     if isinstance(tensor, Pending):
-        return tensor._node if tensor._real is None else node_of(tensor._real)
+        return tensor._node or node_of(tensor._real)  # type: ignore[arg-type]
     layout = layout or layout_of(tensor)
     if type(tensor) is Parameter or not layout.requires_grad:
         node = Node(layout, None, torch.clone(tensor))
         node.upstream = _NO_EDGES
-    elif (known := tape.recall(tensor)) is not None:
+    elif (known := tape.recall(tensor, layout)) is not None:
         return known
     else:
         tape.remember(tensor, node := Node(layout, None, torch.clone(tensor)))
     return node
 
 
-def record(func: Callable[..., Any], args: Any, kwargs: dict[str, Any], fewest: int) -> Any:
-    """The result of the call. `fewest` numbers in a tensor make it points."""
+def record(func: Callable[..., Any], args: Any, kwargs: dict[str, Any], always: bool) -> Any:
+    """The result of the call. With `always`, a tensor of any size on any device may be points."""
     if (place := _MODELLED.get(func)) is not None and pending_nodes(args[place : place + 1]):
         model, kind = args[place]._node.layout.empty(), args[place]._real_class
         args = (
@@ -140,54 +138,60 @@ def record(func: Callable[..., Any], args: Any, kwargs: dict[str, Any], fewest: 
         )
     tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
     with DisableTorchFunction():
-        is_ours = place != 0 and _any_is_ours(tensors, fewest)
-        kind = result_class(tensors) if is_ours and is_recordable() else None
-        layouts = list(map(_layout, tensors)) if kind else []
-        effect = effect_of(func, args, kwargs, layouts) if kind else None
-        if effect and effect.same is not None:
-            if type(tensors[effect.same]) is pending_class(kind) and not effect.reads:
-                return tensors[effect.same]
-        elif kind and effect and _may_wait(effect, tensors, fewest):
-            parents = list(map(node_of, tensors, layouts))
-            return _defer(_calls(func, args, kwargs, parents, effect), tensors, effect, kind)
+        is_ours = place != 0 and _any_is_ours(tensors, always)
+        effect = None
+        if is_ours and is_recordable() and (kind := result_class(tensors)):
+            nodes = [t._node if isinstance(t, Pending) else None for t in tensors]
+            layouts = [n.layout if n else layout_of(t) for n, t in zip(nodes, tensors, strict=True)]
+            effect, numbers = effect_of(func, args, kwargs, layouts)
+            if effect and effect.same is not None:
+                if type(tensors[effect.same]) is pending_class(kind) and not effect.reads:
+                    return tensors[effect.same]
+            elif effect and _may_wait(effect, tensors, nodes, always):
+                if effect.indexes:
+                    check_indices(effect, tensors, numbers)
+                return _defer(effect, tensors, layouts, numbers, kind)
     if is_ours:
-        if func in _WATCHING:
-            _watch(args[0], func)
-        args, kwargs = real((args, kwargs))
+        if func in _WATCHING and (node := known_node(args[0])):  # noqa: SIM102
+            if func is Tensor.register_hook or not args[0].is_leaf:
+                watch(node, is_exact=func in (Tensor.register_hook, Tensor.retain_grad))
+        if any(isinstance(tensor, Pending) for tensor in tensors) or not effect:
+            args, kwargs = real((args, kwargs))
+            tensors = tensors_in((*args, *kwargs.values()))
         if effect and effect.same is None:
-            return _run(func, args, kwargs, effect, lambda: func(*args, **kwargs))
+            return _run(effect, tensors, numbers, lambda: func(*args, **kwargs))
     return func(*args, **kwargs)
 
 
-def _layout(tensor: Tensor) -> Layout:
-    is_pending = isinstance(tensor, Pending) and tensor._real is None
-    return tensor._node.layout if is_pending else layout_of(tensor)  # type: ignore[attr-defined]
-
-
-def _any_is_ours(tensors: Sequence[Tensor], fewest: int) -> bool:
+def _any_is_ours(tensors: Sequence[Tensor], always: bool) -> bool:
     for tensor in tensors:
         if isinstance(tensor, Pending):
             return True
         if type(tensor) is not Parameter and tensor.requires_grad:  # noqa: SIM102
-            if tensor in tape or _are_points(tensor, fewest):
+            if tensor in tape or _are_points(tensor, always):
                 return True
     return False
 
 
-def _may_wait(effect: Effect, tensors: list[Tensor], fewest: int) -> bool:
+def _may_wait(
+    effect: Effect, tensors: list[Tensor], nodes: list[Node | None], always: bool
+) -> bool:
+    """`nodes` has one for each pending tensor."""
     if effect.reads:
         return False
+    for node in filter(None, nodes):
+        if node.depth >= _DEEPEST or (effect.indexes and not node.layout.dtype.is_floating_point):
+            return False
     for layout in effect.layouts:
         # A mask or a detached value would be needed before the pass that it is part of.
         if not layout.requires_grad and (
-            layout.shape.numel() < max(fewest, 2) or any(t.requires_grad for t in tensors)
+            layout.shape.numel() < (2 if always else FEWEST_NUMBERS)
+            or any(t.requires_grad for t in tensors)
         ):
             return False
     if effect.base is not None:
-        return bool(pending_nodes([tensors[effect.base]]))
-    if effect.writes:
-        return bool(pending_nodes(tensors)) and _has_no_alias(tensors[0])
-    return bool(effect.products or pending_nodes(tensors)) or Parameter in map(type, tensors)
+        return nodes[effect.base] is not None
+    return not effect.writes or (any(nodes) and _has_no_alias(tensors[0]))
 
 
 def _has_no_alias(tensor: Tensor) -> bool:
@@ -195,10 +199,9 @@ def _has_no_alias(tensor: Tensor) -> bool:
     if is_held(tensor):
         return False
     if isinstance(tensor, Pending):
-        if tensor._real is not None:
+        if (node := tensor._node) is None:
             return False
-        node = tensor._node
-        return all(other is node or other.handle() is None for other in node.aliases())
+        return node.held() == [node]
     if type(tensor) is not Tensor or tensor._is_view() or tensor._backward_hooks:
         return False
     if tensor.retains_grad or (
@@ -210,32 +213,43 @@ def _has_no_alias(tensor: Tensor) -> bool:
     return is_own and torch._C._storage_Use_Count(storage._cdata) == 2
 
 
-def _calls(func: Any, args: Any, kwargs: Any, parents: list[Node], effect: Effect) -> list[Call]:
-    """One for each result."""
-    args, kwargs = substituted(args, kwargs, Tensor, parents)
-    numbers = [a for a in (*args, *kwargs.values()) if isinstance(a, float | np.floating)]
-    writes = effect.writes
-    if writes and func in _OUT_OF_PLACE and len({p.layout.dtype for p in parents}) == 1:
-        func, writes = _OUT_OF_PLACE[func], False
-    return [
-        Call(func, args, kwargs, parents, (effect, item, *numbers), item, writes, effect.products)
-        for item in (range(len(effect.layouts)) if effect.container else [None])
-    ]
+def _nodes(
+    effect: Effect, tensors: list[Tensor], layouts: list[Layout], numbers: list[float]
+) -> list[Node]:
+    """One for each result of a call."""
+    parents = list(map(node_of, tensors, layouts))
+    late, depth = effect.products > 0 or Parameter in map(type, tensors), 0
+    for parent in parents:
+        late |= parent.late
+        depth = max(depth, parent.depth + 1)
+    nodes = []
+    for item, layout in enumerate(effect.layouts):
+        node = Node(layout, Call(effect, parents, numbers, item if effect.container else None))
+        node.late, node.depth = late, depth
+        nodes.append(node)
+    return nodes
 
 
-def _defer(calls: list[Call], tensors: list[Tensor], effect: Effect, kind: type[Tensor]) -> Any:
+def _defer(
+    effect: Effect,
+    tensors: list[Tensor],
+    layouts: list[Layout],
+    numbers: list[float],
+    kind: type[Tensor],
+) -> Any:
     """Pending results."""
     handles = []
-    for layout, call in zip(effect.layouts, calls, strict=True):
-        node = Node(layout, call)
+    for node in _nodes(effect, tensors, layouts, numbers):
+        parents = node.call.parents  # type: ignore[union-attr]
+        if node.late:
+            node.depth = 0
         if effect.base is not None:
-            node.base = call.parents[effect.base]
-            node.base.views += (weakref.ref(node),)
-        handles.append(handle_for(node, kind, call.parents, tensors))
+            node.make_view_of(parents[effect.base])
+        handles.append(handle_for(node, kind, parents, tensors))
     result = effect.container(handles) if effect.container else handles[0]
     if effect.writes:
         result = _overwrite(tensors[0], handles[0])
-    if len(tape.late) > _LONGEST_TAPE:
+    if len(tape.recent) > _LONGEST_TAPE:
         force([node])
         tape.end_step()
     return None if effect.is_statement else result
@@ -244,7 +258,7 @@ def _defer(calls: list[Call], tensors: list[Tensor], effect: Effect, kind: type[
 def _overwrite(target: Tensor, new: Pending) -> Tensor:
     """Make the target stand for the result of the write."""
     node, kind = new._node, Tensor
-    if isinstance(target, Pending):
+    if isinstance(target, Pending) and target._node:
         kind, target._node.handle = target._real_class, nothing
     exchange(target, new)
     target.__class__ = pending_class(kind)
@@ -252,52 +266,38 @@ def _overwrite(target: Tensor, new: Pending) -> Tensor:
     return target
 
 
-def _run(func: Any, args: Any, kwargs: Any, effect: Effect, compute: Callable[[], Any]) -> Any:
+def _run(
+    effect: Effect, tensors: list[Tensor], numbers: list[float], compute: Callable[[], Any]
+) -> Any:
     """Real results from `compute`, which the tape takes for results of this call."""
     if not any(layout.requires_grad for layout in effect.layouts):
         return compute()
-    tensors = tensors_in((*args, *kwargs.values()))
     with DisableTorchFunction():
-        parents = list(map(node_of, tensors))
-    calls = _calls(func, args, kwargs, parents, effect)
+        nodes = _nodes(effect, tensors, list(map(layout_of, tensors)), numbers)
     result = compute()
     results = tensors[:1] if effect.writes else result if effect.container else [result]
-    depth, late = 1 + max(p.depth for p in parents), any(p.late for p in parents)
     with DisableTorchFunction():
-        for tensor, call in zip(results, calls, strict=False):
-            if tensor.requires_grad and depth < _DEEPEST_PREPARATION:
-                node = Node(layout_of(tensor), call, torch.clone(tensor))
-                node.depth, node.late = depth, late
+        for tensor, node in zip(results, nodes, strict=False):
+            if tensor.requires_grad and node.depth < _DEEPEST:
+                node.layout, node.value = layout_of(tensor), torch.clone(tensor)
                 tape.remember(tensor, node)
-                if late:
-                    tape.late.append(weakref.ref(node))
+                tape.recent.append(weakref.ref(node))
     return result
 
 
-def convert(tensor: Tensor, kind: type[Tensor], make: Callable[[Tensor], Any], fewest: int) -> Any:
+def convert(tensor: Tensor, kind: type[Tensor], make: Callable[[Tensor], Any], always: bool) -> Any:
     """A view of the tensor that has another class, as `make` gives for a real tensor."""
-    args = (tensor,)
+    tensors = [tensor]
     with DisableTorchFunction():
-        is_ours = _any_is_ours(args, fewest) and is_recordable() and result_class(args)
-        effect = effect_of(alias, args, {}, [layout_of(tensor)]) if is_ours else None
-        if effect and pending_nodes(args) and _has_default_rules(kind):
-            return _defer(
-                _calls(alias, args, {}, [node_of(tensor)], effect), [tensor], effect, kind
-            )
-    args = real(args)
-    return _run(alias, args, {}, effect, lambda: make(*args)) if effect else make(*args)
+        is_ours = _any_is_ours(tensors, always) and is_recordable() and result_class(tensors)
+        layouts = [layout_of(tensor)] if is_ours else []
+        effect = effect_of(alias, tensors, {}, layouts)[0] if is_ours else None
+        if effect and pending_nodes(tensors) and _has_default_rules(kind):
+            return _defer(effect, tensors, layouts, [], kind)
+    if isinstance(tensor, Pending):
+        tensor = real(tensor)
+    return _run(effect, [tensor], [], lambda: make(tensor)) if effect else make(tensor)
 
 
 def alias(tensor: Tensor) -> Tensor:
     return Tensor.__getitem__(tensor, ...)
-
-
-def _watch(tensor: Tensor, func: Any) -> None:
-    """Make the gradient of all that comes from a tensor pass through it."""
-    with DisableTorchFunction():
-        if tensor.is_leaf and func is not Tensor.register_hook:
-            return
-        node = next(iter(pending_nodes([tensor])), None) or tape.recall(tensor)
-    if node is not None:
-        force([node, *following([node])], reason=WATCHED)
-        node.watched = True

@@ -4,7 +4,6 @@ import functools
 import inspect
 import os
 import site
-from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,12 +31,13 @@ class Report:
 
     def __init__(self, outer: "Report | None" = None) -> None:
         self._outer = outer
-        self._counts: Counter[tuple[str, int, bool, str]] = Counter()
+        self._counts: dict[tuple[str, int, bool, str], int] = {}
 
     def add(self, file: str, line: int, on_jets: bool, detail: str) -> None:
         if len(self._counts) >= _LONGEST and (file, line, on_jets, detail) not in self._counts:
             detail = "further outcomes"
-        self._counts[file, line, on_jets, detail] += 1
+        key = file, line, on_jets, detail
+        self._counts[key] = self._counts.get(key, 0) + 1
         if self._outer is not None:
             self._outer.add(file, line, on_jets, detail)
 

@@ -5,10 +5,9 @@ an optimiser's update, and for good after a few steps with no pass on jets. Auto
 still watched then, and a derivative that could gain brings it back.
 """
 
-import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,21 +27,22 @@ from sigmatower.torch.accelerator.pending import DESCRIBING, Pending, real
 from sigmatower.torch.accelerator.recording import convert, record
 from sigmatower.torch.accelerator.report import Report, caller
 from sigmatower.torch.accelerator.tape import tape
-from sigmatower.torch.accelerator.verdicts import verdicts
+from sigmatower.torch.accelerator.verdicts import Blocks, verdicts
+from sigmatower.torch.accelerator.watching import watch_inner
 
-# Below this, recording a step costs more than jets save.
-_FEWEST_NUMBERS = 256
-# Steps, calls and whole blocks with no pass on jets, after which the recording stops.
-_IDLE_STEPS, _IDLE_CALLS, _IDLE_BLOCKS = 3, 20_000, 12
+# Steps and calls with no pass on jets, after which the recording stops.
+_IDLE_STEPS, _IDLE_CALLS = 3, 20_000
 _GRAD = vars(torch._C.TensorBase)["grad"]
 _SKIPPED = DESCRIBING | {_GRAD.__get__, _GRAD.__set__, torch._C._set_grad_enabled}
 _PAUSED = "recording had stopped, since earlier steps gained nothing"
+
+Undo = Callable[[], object]
 
 
 class _Mode(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.calls, self.fewest = 0, _FEWEST_NUMBERS
+        self.calls, self.always = 0, False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -52,17 +52,13 @@ class _Mode(TorchFunctionMode):
         if self.calls == _IDLE_CALLS:
             switch.review(_IDLE_STEPS)
         if func is torch.autograd.grad:
-            return gradient(args, kwargs, caller(switch.reports[-1]), self.fewest)
+            return gradient(args, kwargs, caller(switch.reports[-1]), self.always)
         if func is Tensor.backward or func is torch.autograd.backward:
-            is_inner = any(not x.is_leaf for x in _inputs(kwargs.get("inputs")))
-            reason = "backward is asked for a gradient on the way" if is_inner else None
-            args, kwargs = real((args, kwargs), is_last=True, reason=reason)
+            if kwargs.get("inputs") is not None:
+                watch_inner(tree_leaves(kwargs["inputs"]))
+            args, kwargs = real((args, kwargs), is_last=True)
             return func(*args, **kwargs)
-        return record(func, args, kwargs, self.fewest)
-
-
-def _inputs(given: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(given) if isinstance(x, Tensor)]
+        return record(func, args, kwargs, self.always)
 
 
 class Switch(threading.local):
@@ -73,43 +69,46 @@ class Switch(threading.local):
         #: Those of the open blocks.
         self.reports: list[Report] = []
         self.is_wanted = True
-        self._idle_steps = self._idle_blocks = 0
-        #: The passes on jets until the end of the last step, and of the last block.
-        self._passes = self._block_passes = 0
+        self._idle_steps, self._blocks = 0, Blocks()
+        #: The passes on jets until the end of the last step.
+        self._passes = 0
         self._hook: Any = None
-        self._patches = contextlib.ExitStack()
         self._is_on = self._is_patched = False
 
-    @contextlib.contextmanager
-    def block(self, always: bool) -> Iterator[Report]:
-        report = Report(self.reports[-1] if self.reports else None)
-        fewest, is_outermost = self.mode.fewest, not self.reports
-        self.reports.append(report)
-        try:
-            if always:
-                self.mode.fewest = 0
-            if always or self._idle_blocks < _IDLE_BLOCKS:
-                self.is_wanted, self._idle_steps, self.mode.calls = True, 0, 0
+    def open(self, always: bool) -> tuple[Report, bool]:
+        """Start a block. Its report, and what `close` must be given."""
+        reports, mode = self.reports, self.mode
+        before, mode.always = mode.always, mode.always or always
+        if not reports:
+            tape.is_open, tape.recent = True, []
+            self._blocks.start()
+            _WATCHES.acquire()
+        if always or not self._blocks.are_idle:
+            self.is_wanted, self._idle_steps, mode.calls = True, 0, 0
+            if always or not self._blocks.are_familiar:
                 verdicts.forget()
-            if is_outermost:
-                tape.is_open, tape.late = True, []
-                self._patches.enter_context(_WATCHES.installed())
+        reports.append(Report(reports[-1] if reports else None))
+        if self.is_wanted or self._is_on:
             self.turn(self.is_wanted)
-            yield report
-        finally:
-            self.reports.pop()
-            self.mode.fewest = fewest
-            if is_outermost:
-                self.turn(False)
-                self._patches.close()
-                tape.is_open = self._is_patched = False
-                tape.end_step()
-                verdicts.end_step()
-                has_gained = always or verdicts.passes > self._block_passes
-                self._block_passes = verdicts.passes
-                self._idle_blocks = 0 if has_gained else self._idle_blocks + 1
-                if self._idle_blocks == _IDLE_BLOCKS:
-                    self.is_wanted = False
+        return reports[-1], before
+
+    def close(self, always: bool) -> None:
+        was_always, self.mode.always = self.mode.always, always
+        self.reports.pop()
+        if self.reports:
+            return
+        tape.is_open = False
+        _WATCHES.release()
+        was_recorded = self._is_patched
+        if was_recorded or self._hook is not None:
+            self.turn(False)
+            tape.end_step()
+            verdicts.end_step()
+        if was_recorded:
+            _DETOURS.release()
+            self._is_patched = False
+        if self._blocks.end(was_recorded, was_always):
+            self.is_wanted = False
 
     def turn(self, on: bool) -> None:
         """Only call this outside any mode's `__torch_function__`, which puts the stack back."""
@@ -119,7 +118,7 @@ class Switch(threading.local):
             return
         self._is_on = on
         if on and not self._is_patched:
-            self._patches.enter_context(_DETOURS.installed())
+            _DETOURS.acquire()
             self._is_patched = True
         others = [
             torch._C._pop_torch_function_stack()
@@ -141,7 +140,7 @@ class Switch(threading.local):
         """Count steps that have ended, and stop if they have gained nothing."""
         self.mode.calls = 0
         verdicts.end_step()
-        if verdicts.passes > self._passes or not self.mode.fewest:
+        if verdicts.passes > self._passes or self.mode.always:
             self._passes, self._idle_steps = verdicts.passes, 0
         elif self.is_wanted:
             self._idle_steps += steps
@@ -151,7 +150,7 @@ class Switch(threading.local):
     def missed(self, inputs: Any) -> None:
         """Note a derivative that the recording did not see, and start again if it could gain."""
         with DisableTorchFunction():
-            reason = obstacle(inputs, self.mode.fewest)
+            reason = obstacle(inputs, self.mode.always)
         caller(self.reports[-1]).note(False, reason or _PAUSED)
         if reason is None:
             self._want(True)
@@ -200,32 +199,30 @@ def _after_update(optimizer: Any, args: Any, kwargs: Any) -> None:
         switch.turn(switch.is_wanted)
 
 
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, new: Any) -> Iterator[None]:
+def _replace(owner: Any, name: str, new: Any) -> Undo:
     old = vars(owner).get(name)
     setattr(owner, name, new)
-    try:
-        yield
-    finally:
-        delattr(owner, name) if old is None else setattr(owner, name, old)
+    return lambda: delattr(owner, name) if old is None else setattr(owner, name, old)
 
 
-def _watch(stack: contextlib.ExitStack) -> None:
+def _watch() -> list[Undo]:
     engine = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
 
     def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if _is_safe() and torch._C._current_graph_task_id() < 0:
-            if not kwargs.get("accumulate_grad"):
+        is_derivative = not kwargs.get("accumulate_grad")
+        matters = is_derivative or switch.is_wanted or tape.recent
+        if matters and _is_safe() and torch._C._current_graph_task_id() < 0:
+            if is_derivative:
                 switch.missed(args[3])
-            elif switch.is_wanted or tape.late:
+            else:
                 tape.end_step(keeps_graph=args[1])
                 switch.review(1)
         return engine(outputs, *args, **kwargs)
 
-    stack.enter_context(_replaced(torch.autograd, "_engine_run_backward", run_backward))
+    return [_replace(torch.autograd, "_engine_run_backward", run_backward)]
 
 
-def _detour(stack: contextlib.ExitStack) -> None:
+def _detour() -> list[Undo]:
     """The ways into torch that no mode sees, and the places to turn it on and off."""
     # Loading the compiler, as any optimiser does, takes note of these; it must see torch's own.
     _ = torch._dynamo
@@ -261,46 +258,47 @@ def _detour(stack: contextlib.ExitStack) -> None:
         if _is_innermost():
             _turn_if_wanted()
 
-    stack.enter_context(register_optimizer_step_pre_hook(_before_update))
-    stack.enter_context(register_optimizer_step_post_hook(_after_update))
     run_backward: Any = Tensor.backward
-    stack.enter_context(_replaced(Tensor, "backward", functools.wraps(run_backward)(backward)))
     run_script = torch.jit.ScriptFunction.__call__
-    stack.enter_context(_replaced(torch.jit.ScriptFunction, "__call__", call_script))
-    function = torch.autograd.function._SingleLevelFunction
-    stack.enter_context(_replaced(function, "apply", classmethod(apply_function)))
-    stack.enter_context(_replaced(Tensor, "as_subclass", as_subclass))
-    stack.enter_context(_replaced(Tensor, "_make_subclass", staticmethod(make_subclass)))
-    stack.enter_context(_replaced(Tensor, "__new__", staticmethod(new)))
+    return [
+        register_optimizer_step_pre_hook(_before_update).remove,
+        register_optimizer_step_post_hook(_after_update).remove,
+        _replace(Tensor, "backward", functools.wraps(run_backward)(backward)),
+        _replace(torch.jit.ScriptFunction, "__call__", call_script),
+        _replace(
+            torch.autograd.function._SingleLevelFunction, "apply", classmethod(apply_function)
+        ),
+        _replace(Tensor, "as_subclass", as_subclass),
+        _replace(Tensor, "_make_subclass", staticmethod(make_subclass)),
+        _replace(Tensor, "__new__", staticmethod(new)),
+    ]
 
 
 def _converted(tensor: Tensor, cls: Any, convert_real: Callable[[Tensor], Tensor]) -> Any:
     if _is_innermost():
         with torch.overrides._pop_mode_temporarily():
-            return convert(tensor, cls, convert_real, switch.mode.fewest)
+            return convert(tensor, cls, convert_real, switch.mode.always)
     return convert_real(real(tensor) if isinstance(tensor, Pending) else tensor)
 
 
 class _Shared:
     """Changes to torch that stand for as long as any thread needs them."""
 
-    def __init__(self, install: Callable[[contextlib.ExitStack], None]) -> None:
-        self._install, self._stack = install, contextlib.ExitStack()
+    def __init__(self, install: Callable[[], list[Undo]]) -> None:
+        self._install, self._undo = install, list[Undo]()
         self._lock, self._users = threading.Lock(), 0
 
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
+    def acquire(self) -> None:
         with self._lock:
             if not self._users:
-                self._install(self._stack)
+                self._undo = self._install()
             self._users += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._stack.close()
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            while self._undo and not self._users:
+                self._undo.pop()()
 
 
 _WATCHES, _DETOURS = _Shared(_watch), _Shared(_detour)

@@ -11,101 +11,87 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from sigmatower.torch.accelerator.effects import Effect, Layout, layout_of
 from sigmatower.torch.accelerator.report import Site
 
 _SERIALS = itertools.count()
 by_age = attrgetter("serial")
 
 
-class Layout(NamedTuple):
-    """All that is known of a tensor without its numbers."""
-
-    shape: torch.Size
-    stride: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-    requires_grad: bool
-
-    def empty(self) -> Tensor:
-        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=self.device)
-
-
-def layout_of(tensor: Tensor) -> Layout:
-    facts = tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad
-    return tuple.__new__(Layout, facts)  # at half the cost of Layout(...)
+def nothing() -> None:
+    return None
 
 
 class Node:
     """A value on the tape. It is pending until it has a `value`."""
 
-    __slots__ = (
-        *("__weakref__", "base", "call", "depth", "handle", "late", "layout", "serial"),
-        *("upstream", "value", "views", "watched"),
-    )
+    #: Whether it is a network's first layer, or comes after one.
+    late = False
+    #: How many calls lead to it from the points, or from a late node that was pending.
+    depth = 0
+    #: The tensor that the program holds for it, while it is pending.
+    handle: Callable[[], Tensor | None] = staticmethod(nothing)
+    #: The pending node that it is a view of, and those that are views of it.
+    base: "Node | None" = None
+    views: "tuple[weakref.ref[Node], ...]" = ()
+    #: The pending nodes that will share its memory, if there are others. They all share the list.
+    family: "list[weakref.ref[Node]] | None" = None
+    #: Whether autograd's graph of a later value goes round it, and its own round an earlier one.
+    is_bypassed = bypasses = False
+    #: Whether a hook waits for its gradient, so that no replay may go round it.
+    watched = False
+    #: The edges of autograd's graph behind a node with no call, once they have been asked for.
+    upstream: Set[Any] | None = None
 
     def __init__(
         self, layout: Layout, call: "Call | Gradient | None", value: Tensor | None = None
     ) -> None:
         self.layout, self.call, self.value = layout, call, value
         self.serial = next(_SERIALS)
-        #: Whether it was pending at first, as is everything from a network's first layer on.
-        self.late = value is None
-        #: How many calls lead to it, if it is not late.
-        self.depth = 0
-        #: The tensor that the program holds for it, while it is pending.
-        self.handle: Callable[[], Tensor | None] = nothing
-        #: The pending node that it is a view of, and those that are views of it.
-        self.base: Node | None = None
-        self.views: tuple[weakref.ref[Node], ...] = ()
-        #: Whether a hook waits for its gradient, so that no replay may go round it.
-        self.watched = False
-        #: The edges of autograd's graph behind a node with no call, once they have been asked for.
-        self.upstream: Set[Any] | None = None
 
-    def aliases(self) -> Iterator["Node"]:
-        """The pending nodes that will share its memory, itself among them."""
-        root = self
-        while root.base is not None:
-            root = root.base
-        todo = [root]
-        while todo:
-            yield (node := todo.pop())
-            todo += (view for ref in node.views if (view := ref()) and view.value is None)
+    def make_view_of(self, base: "Node") -> None:
+        ref = weakref.ref(self)
+        if base.family is None:
+            base.family = [weakref.ref(base)]
+        self.base, self.family = base, base.family
+        self.family.append(ref)
+        base.views += (ref,)
 
-
-def nothing() -> None:
-    return None
+    def held(self) -> list["Node"]:
+        """Which of it, and of the nodes that will share its memory, the program has tensors for."""
+        if self.family is None:
+            return [] if self.handle() is None else [self]
+        found = [node for ref in self.family if (node := ref()) and node.handle() is not None]
+        self.family[:] = map(weakref.ref, found)
+        return found
 
 
 @dataclass(slots=True, eq=False)
 class Call:
-    """A torch function, with nodes in place of its tensors."""
+    """A torch function of some nodes and numbers."""
 
-    func: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    effect: Effect
     parents: list[Node]
-    #: Equal for calls that differ only in the numbers that their tensors hold.
-    key: Hashable
+    numbers: list[float]
     #: Which of several results is meant.
-    item: int | None = None
-    #: Whether it writes to its first tensor, which is then the result.
-    writes: bool = False
-    #: The multiplications in its matrix products.
-    products: int = 0
+    item: int | None
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for calls that differ only in the numbers that their tensors hold."""
+        return self.effect, self.item, *self.numbers
 
     def run(self, value: Callable[[Node], Any]) -> Any:
-        values = list(map(value, self.parents))
-        if self.writes:
+        effect, values = self.effect, list(map(value, self.parents))
+        if effect.copies:
             values[0] = values[0].clone()
-        args, kwargs = substituted(self.args, self.kwargs, Node, values)
-        result = self.func(*args, **kwargs)
-        return values[0] if self.writes else result if self.item is None else result[self.item]
+        result = effect.function(values, self.numbers)
+        return values[0] if effect.copies else result if self.item is None else result[self.item]
 
 
 @dataclass(slots=True, eq=False)
@@ -130,50 +116,21 @@ class Gradient:
     def key(self) -> Hashable:
         return tuple([seed is None for _, seed in self.terms]), self.create_graph
 
-    def run(self, value: Callable[[Node], Any]) -> Any:
-        """By autograd."""
+    def run(self, value: Callable[[Node], Any], edge: Any = None) -> Any:
+        """By autograd, in the value of the points or at this edge of its graph."""
         x = value(self.points)
         # Autograd drops a derivative that has become constant from its graph.
         terms = [(value(y), seed) for y, seed in self.terms if value(y).requires_grad]
         outputs = [y for y, _ in terms]
         seeds = [torch.ones_like(y) if seed is None else value(seed) for y, seed in terms]
         (found,) = (
-            torch.autograd.grad(outputs, x, seeds, True, self.create_graph, allow_unused=True)
+            torch.autograd.grad(
+                outputs, edge or x, seeds, True, self.create_graph, allow_unused=True
+            )
             if terms
             else (None,)
         )
         return (torch.zeros_like(x) if found is None else found).contiguous()
-
-
-def substituted(
-    args: Iterable[Any], kwargs: Mapping[str, Any], kind: type, values: Iterable[Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments, with each instance of `kind` replaced by the next of the values."""
-    rest = iter(values)
-    placed = _placed(args, kind, rest)
-    named = dict(zip(kwargs, _placed(kwargs.values(), kind, rest), strict=True)) if kwargs else {}
-    return tuple(placed), named
-
-
-def _placed(args: Iterable[Any], kind: type, rest: Iterator[Any]) -> list[Any]:
-    found = []
-    for a in args:
-        if type(a) is tuple or type(a) is list:
-            found.append(type(a)(_placed(a, kind, rest)))
-        else:
-            found.append(next(rest) if isinstance(a, kind) else a)
-    return found
-
-
-def tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    """In the order in which `substituted` meets them."""
-    found = []
-    for a in values:
-        if isinstance(a, Tensor):
-            found.append(a)
-        elif type(a) is tuple or type(a) is list:
-            found += tensors_in(a)
-    return found
 
 
 def ancestry(nodes: Iterable[Node], pending: bool = False) -> list[Node]:
@@ -188,12 +145,37 @@ def ancestry(nodes: Iterable[Node], pending: bool = False) -> list[Node]:
     return sorted(seen, key=by_age)
 
 
+class Bypasses:
+    """The parts of autograd's graph that go round some of a step's values."""
+
+    #: Whether they have been replaced, since the gradient of such a value is wanted.
+    are_closed = False
+
+    def add(self, results: Mapping[Node, Tensor], around: Iterable[Node]) -> None:
+        for node in around:
+            node.is_bypassed = True
+        for node in results:
+            node.bypasses = True
+        for function in {result.grad_fn for result in results.values()}:
+            if function is not None:
+                function.register_prehook(self._check)
+
+    def _check(self, _: Any) -> None:
+        if self.are_closed:
+            raise RuntimeError(
+                "inside accelerate, the gradient of a value on the way was asked for too late: a "
+                "custom Function, dropout, TorchScript or a write to a tensor with views has used "
+                "a result of jets. Call retain_grad or register_hook as soon as the value is made"
+            )
+
+
 class Tape(threading.local):
     """One thread's way from tensors to nodes. It keeps no node alive that no tensor needs."""
 
     def __init__(self) -> None:
-        #: The nodes since the last step ended that were pending at first.
-        self.late: list[weakref.ref[Node]] = []
+        #: The nodes that calls have made since the last step ended.
+        self.recent: list[weakref.ref[Node]] = []
+        self.bypasses = Bypasses()
         #: Whether a block of `accelerate` is open, and whether our own replay is running.
         self.is_open = self.is_replaying = False
         # A leaf's copy holds the leaf, so holding its node would hold both for ever.
@@ -211,16 +193,21 @@ class Tape(threading.local):
             gone = weakref.ref(tensor, lambda _: results.pop(key, None))
             results[key] = node, tensor._version, gone
 
-    def recall(self, tensor: Tensor) -> Node | None:
+    def recall(self, tensor: Tensor, layout: Layout) -> Node | None:
         """The node that was remembered for this tensor, unless the tensor has changed since."""
         if tensor.is_leaf:
             node = self._leaves.get(id(tensor))
         else:
             entry = self._results.get(id(tensor))
             node = entry[0] if entry and entry[1] == tensor._version else None
-        if node is None or node.value is None or node.layout != layout_of(tensor):
+        if node is None or node.value is None or node.layout != layout:
             return None
         return node if torch.equal(node.value, tensor) else None
+
+    def tensors(self) -> dict[Node, Tensor]:
+        """The program's tensor for each node that still has one, leaves aside."""
+        known = [(node, ref()) for node, _, ref in list(self._results.values())]
+        return {n: t for n, t in known if t is not None and self.recall(t, layout_of(t)) is n}
 
     @contextlib.contextmanager
     def replaying(self) -> Iterator[None]:
@@ -234,13 +221,15 @@ class Tape(threading.local):
     def end_step(self, keeps_graph: bool = False) -> None:
         """Let go of how the values so far were made; the program may keep some of them for long."""
         if keeps_graph:
-            self.late = [ref for ref in self.late if ref()]
+            self.recent = [ref for ref in self.recent if ref()]
             return
-        for ref in self.late:
-            if (node := ref()) and node.value is not None:
+        for ref in self.recent:
+            if (node := ref()) and node.late and node.value is not None:
                 node.call = None
+        self.bypasses = Bypasses()
         # What leaves a block pending is computed together when any of it is first used.
-        self.late = [] if self.is_open else [ref for ref in self.late if (n := ref()) and n.call]
+        left = () if self.is_open else self.recent
+        self.recent = [ref for ref in left if (node := ref()) and node.value is None]
         for key, (node, _, _) in list(self._results.items()):
             if node.late or not self.is_open:
                 self._results.pop(key, None)

@@ -1,0 +1,106 @@
+"""Give a weight the gradient None exactly where autograd would, since optimisers then skip it.
+
+Which weights a derivative reaches in autograd's graph is an accident of its formulas: the last bias
+is left out, and a bias before a ReLU gets zeros. A pass on jets has one graph for all its results.
+So autograd is asked once, and the graph of the jets is corrected.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sigmatower.backends.torch.op import is_plain
+from sigmatower.torch.accelerator.tape import Call, Gradient, Node, by_age
+
+#: For each result, the places of the inputs that it reaches.
+Reach = list[set[int]]
+
+
+def rehearsed(
+    calls: Mapping[Node, Call | Gradient], inputs: Mapping[Node, Tensor], outputs: Sequence[Node]
+) -> Reach | None:
+    """On autograd, or None if that raises. Most calls can do without memory for their numbers."""
+    for device in "meta", None:
+        values = {node: x.to(device, copy=True) for node, x in inputs.items()}
+        edges = _edges(list(values.values()))
+        try:
+            for node in sorted(calls, key=by_age):
+                values[node] = calls[node].run(values.__getitem__)
+        except RuntimeError:
+            continue
+        return [{i for i, _, _ in _arrivals(values[node], edges)} for node in outputs]
+    return None
+
+
+def corrected(results: Sequence[Tensor], inputs: Sequence[Tensor], reach: Reach) -> list[Tensor]:
+    """The results of jets, with autograd's reach. A LookupError if a hook would be given None."""
+    edges, found = _edges(inputs), []
+    surplus: dict[Any, dict[int, int]] = defaultdict(dict)
+    for result, wanted in zip(results, reach, strict=True):
+        missing = set(wanted)
+        for i, function, slot in _arrivals(result, edges):
+            missing.discard(i)
+            if i not in wanted:
+                surplus[function][slot] = i
+        found.append(sum((inputs[i].flatten()[:0].sum() for i in missing), result))
+    doubtful = {i for slots in surplus.values() for i in slots.values()}
+    behind = (function for i in doubtful for function, _ in upstream(inputs[i]))
+    if any(getattr(getattr(f, "variable", None), "_backward_hooks", None) for f in behind):
+        raise LookupError("a weight that only some of its results depend on has a hook")
+    #: The last backward pass in which autograd would have reached each of the doubtful inputs.
+    tasks: dict[int, int] = {}
+    for result, wanted in zip(found, reach, strict=True):
+        if result.grad_fn is not None and (own := wanted & doubtful):
+            result.grad_fn.register_prehook(functools.partial(_note, tasks, own, result.output_nr))
+    for function, slots in surplus.items():
+        function.register_hook(functools.partial(_drop, tasks, slots))
+    return found
+
+
+def _note(tasks: dict[int, int], own: set[int], place: int, seeds: Sequence[Any]) -> None:
+    if seeds[place] is not None:
+        tasks.update(dict.fromkeys(own, torch._C._current_graph_task_id()))
+
+
+def _drop(tasks: dict[int, int], slots: dict[int, int], gradients: Any, _: Any) -> Any:
+    task, kept = torch._C._current_graph_task_id(), list(gradients)
+    for slot, i in slots.items():
+        # A gradient of a gradient arrives without passing the results.
+        is_idle = tasks.get(i) != task and kept[slot] is not None and is_plain([kept[slot]], True)
+        if is_idle and not kept[slot].any():
+            kept[slot] = None
+    return tuple(kept)
+
+
+def _edges(inputs: Sequence[Tensor]) -> dict[Any, int]:
+    return {(x.grad_fn, x.output_nr): i for i, x in enumerate(inputs) if x.requires_grad}
+
+
+def _arrivals(result: Tensor, edges: Mapping[Any, int]) -> Iterator[tuple[int, Any, int]]:
+    """Each input that the graph leads to, with the node that leads there and its slot."""
+    seen = {None, result.grad_fn}
+    todo: list[Any] = [result.grad_fn] if result.grad_fn else []
+    while todo:
+        for slot, edge in enumerate((function := todo.pop()).next_functions):
+            if edge[0] not in seen:
+                if edge in edges:
+                    yield edges[edge], function, slot
+                else:
+                    seen.add(edge[0])
+                    todo.append(edge[0])
+
+
+def upstream(tensor: Tensor) -> set[Any]:
+    """All the edges of autograd's graph behind a tensor."""
+    found: set[Any] = set()
+    todo = [tensor.grad_fn]
+    while todo:
+        if (function := todo.pop()) is not None:
+            edges = set(function.next_functions) - found
+            found |= edges
+            todo += (following for following, _ in edges)
+    return found

@@ -87,7 +87,7 @@ def test_allen_cahn(run):
 
 
 def test_plate(run):
-    assert last_error(run("plate", "--steps", 24)) < 1e-4
+    assert last_error(run("plate", "--steps", 48)) < 2e-5
 
 
 def test_kovasznay(run):

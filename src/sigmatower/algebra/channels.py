@@ -98,12 +98,9 @@ class Channels:
         found = {k: [basis[k].get((v,), 0.0) for v in variables] for k in self.algebra.sloped}
         return {k: slopes for k, slopes in found.items() if k in wanted and any(slopes)}
 
-    def behind(self, wanted: Iterable[int]) -> set[int]:
+    def behind(self, wanted: Iterable[int]) -> frozenset[int]:
         """These channels, and those that their products are made of."""
-        factors: dict[int, list[int]] = defaultdict(list)
-        for k, i, j, _, _ in self.algebra.products:
-            factors[k] += i, j
-        return set(walk([0, *wanted], factors.__getitem__))
+        return _behind(self.algebra, frozenset(wanted))
 
     def beyond(self, variables: int) -> list[bool]:
         """Which channels are zero for any function of the variables that have a bit here."""
@@ -111,6 +108,14 @@ class Channels:
             not any(all(variables >> v & 1 for v in monomial) for monomial in polynomial)
             for polynomial in self.basis.values()
         ]
+
+
+@functools.lru_cache(64)
+def _behind(algebra: Algebra, wanted: frozenset[int]) -> frozenset[int]:
+    factors: dict[int, list[int]] = defaultdict(list)
+    for k, i, j, _, _ in algebra.products:
+        factors[k] += i, j
+    return frozenset(walk([0, *wanted], factors.__getitem__))
 
 
 def channels(polynomials: Iterable[Terms]) -> Channels:

@@ -1,7 +1,7 @@
 """What the graph needs to know of a pointwise node's expression."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from sigmatower.formulas import mathematical, trigonometric
 from sigmatower.program.calculus import differentiated
@@ -35,6 +35,22 @@ def is_singular(expression: Value) -> bool:
 def active(expression: Value) -> list[int]:
     """The operands that a derivative passes through."""
     return sorted(v.data[0] for v in walk([expression], differentiated) if v.op == "operand")
+
+
+def degrees(expression: Value, moving: Collection[Value]) -> set[int]:
+    """Those of its terms in the moving operands, where 2 stands for anything that is not affine."""
+    found: dict[Value, set[int]] = {}
+    for value in in_order([expression]):
+        args = [found[arg] for arg in value.args]
+        if all(arg == {0} for arg in args):
+            found[value] = {int(value in moving)}
+        elif value.op in ("mul", "fma"):
+            found[value] = {min(a + b, 2) for a in args[0] for b in args[1]}.union(*args[2:])
+        elif value.op in ("add", "neg"):
+            found[value] = set().union(*args)
+        else:
+            found[value] = args[0] if value.op == "div" and args[1] == {0} else {2}
+    return found[expression]
 
 
 def still(z: Value) -> Value:

@@ -6,16 +6,15 @@ DeepONet, and wherever only sums, scalings and concatenations lie between two la
 
 import functools
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from sigmatower.jets import functions, graph
-from sigmatower.jets.expressions import substituted
+from sigmatower.jets import expressions, functions, graph
 from sigmatower.jets.graph import Node
 from sigmatower.program.calculus import tangents
 from sigmatower.program.programs import operand, operands
-from sigmatower.program.values import ZERO, Value, in_order, walk
+from sigmatower.program.values import ZERO, Value, walk
 
 # A plan serves any number of points, so a fold must pay at this few.
 _POINTS = 256
@@ -123,7 +122,7 @@ def _summands(x: Node, matrix: Node) -> list[tuple[Node, Node]]:
     expression = x.data[0]
     moving = {operand(i)[0]: arg for i, arg in enumerate(x.args) if not _is_fixed(arg)}
     fixed = {operand(i)[0]: arg for i, arg in enumerate(x.args) if _is_fixed(arg)}
-    degrees = _degrees(expression, moving)
+    degrees = expressions.degrees(expression, moving)
     if not (
         degrees <= {0, 1}
         and all((arg.shape, arg.dtype) == (x.shape, x.dtype) for arg in moving.values())
@@ -137,7 +136,9 @@ def _summands(x: Node, matrix: Node) -> list[tuple[Node, Node]]:
         kept = dict(zip([*fixed, seed], operands((0,) * (len(fixed) + 1)), strict=True))
         symbols = [kept.get(symbol, ZERO) for symbol in operands((0,) * (len(x.args) + 1))]
         args = [graph.reshape(arg, arg.shape[-1:]) for arg in fixed.values()]
-        return graph.evaluated(substituted(value, symbols), [*args, last], dtype=x.dtype)
+        return graph.evaluated(
+            expressions.substituted(value, symbols), [*args, last], dtype=x.dtype
+        )
 
     terms = []
     for symbol, arg in moving.items():
@@ -146,19 +147,3 @@ def _summands(x: Node, matrix: Node) -> list[tuple[Node, Node]]:
     if 0 in degrees:
         terms.append((at_zero(expression, graph.constant(np.zeros(x.shape[-1]), x.dtype)), matrix))
     return terms
-
-
-def _degrees(expression: Value, moving: Collection[Value]) -> set[int]:
-    """Those of its terms in the moving operands, where 2 stands for anything that is not affine."""
-    found: dict[Value, set[int]] = {}
-    for value in in_order([expression]):
-        args = [found[arg] for arg in value.args]
-        if all(arg == {0} for arg in args):
-            found[value] = {int(value in moving)}
-        elif value.op in ("mul", "fma"):
-            found[value] = {min(a + b, 2) for a in args[0] for b in args[1]}.union(*args[2:])
-        elif value.op in ("add", "neg"):
-            found[value] = set().union(*args)
-        else:
-            found[value] = args[0] if value.op == "div" and args[1] == {0} else {2}
-    return found[expression]

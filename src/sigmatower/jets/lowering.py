@@ -205,6 +205,7 @@ class Lowering:
         node = group[-1]
         reduces = node.op != "pointwise"
         shape = node.args[0].shape if reduces else node.shape
+        needed = sorted(self.channels.behind(wanted))
         values: dict[Node, Value] = {}
         jets: list[tuple[Shape, list[Part]]] = []
 
@@ -215,13 +216,13 @@ class Lowering:
         for member in group:
             for arg in member.args:
                 if arg not in values:
-                    values[arg] = read(arg.shape, self._within(arg, wanted))
+                    values[arg] = read(arg.shape, self._within(arg, needed))
             args = [values[arg] for arg in member.args]
             if member.op != "pointwise":
                 values[member] = args[0] if member.op == "sum" else expressions.still(args[0])
                 continue
             values[member] = expressions.substituted(member.data[0], args)
-            if absent := self._absent(member, wanted):
+            if absent := self._absent(member, needed):
                 mask = read(member.dependence.shape, [absent])
                 values[member] = operation("without", values[member], mask)
 

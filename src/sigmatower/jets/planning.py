@@ -2,18 +2,19 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from sigmatower.algebra.channels import Channels, channels
 from sigmatower.jets import graph, needs
-from sigmatower.jets.expressions import FIRST, SECOND
+from sigmatower.jets.expressions import FIRST, SECOND, degrees
 from sigmatower.jets.folding import folded
 from sigmatower.jets.graph import Node
 from sigmatower.jets.lowering import Coefficients, Foreign, Lowering, Part
 from sigmatower.jets.readout import Readout
 from sigmatower.kernels.chain import Chain, Step, keyed
+from sigmatower.program.programs import operand
 from sigmatower.program.values import walk
 
 # Nodes times (channels + products) in one program. Past this, compiling costs more than it saves.
@@ -94,13 +95,20 @@ def _wanted(
         if node in wanted:
             found[node] = own = wanted[node]
             if node not in known or own != {0}:
-                passed, active = (
-                    carried.behind(node.data) if node.op == "channels" else own,
-                    node.active,
-                )
+                passed, active = _passed(node, own, carried), node.active
                 for arg in node.args:
                     wanted[arg] |= passed if arg.variables and arg in active else {0}
     return found
+
+
+def _passed(node: Node, own: set[int], carried: Channels) -> Set[int]:
+    """The channels that a node reads. So the last layer of a Laplacian makes no slopes."""
+    if node.op == "channels":
+        return {0, *node.data}
+    if node.op != "pointwise" or own == {0}:
+        return own
+    moving = [operand(i)[0] for i, arg in enumerate(node.args) if arg.variables]
+    return own if degrees(node.data[0], moving) <= {0, 1} else carried.behind(own)
 
 
 def _groups(
@@ -115,7 +123,7 @@ def _groups(
         like = user if user.op == "pointwise" else user.args[0]
         alike = (node.shape, node.dtype, node.rows) == (like.shape, like.dtype, like.rows)
         takes = user.op in ("pointwise", "sum", "max") and len(groups[user]) < most
-        return alike and takes and wanted[node] <= wanted[user]
+        return alike and takes and wanted[node] <= carried.behind(wanted[user])
 
     for node in wanted:
         inside = node.op == "pointwise" and not (node in roots or node in leaves)

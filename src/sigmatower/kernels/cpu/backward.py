@@ -132,7 +132,8 @@ class Backward(Forward):
             if buffer not in self.lane_sums:
                 size = HOST.vector_bytes
                 start = self.calls.new("sums", buffer.elements * size)
-                self.lane_sums[buffer] = Place(start, size, buffer.slot.width * size, LANES)
+                # With components a whole width apart, they would crowd into one cache set.
+                self.lane_sums[buffer] = Place(start, buffer.components * size, size, LANES)
             return "add", self.lane_sums[buffer].of(view)
         if section == "tile" and buffer not in self.gradients and alone and view.covers():
             self.gradients[buffer] = self.new_tile(buffer)
@@ -157,7 +158,7 @@ class Backward(Forward):
         """Pass on a gradient to which nothing more will be added."""
         place = self.gradient(buffer)
         if sums := self.lane_sums.get(buffer):
-            words = sums.start, place.start, buffer.elements
+            words = sums.start, place.start, buffer.slot.width, buffer.components
             self.calls.add("after", moves.fold_lanes, [buffer.slot.dtype], *words)
         for step in buffer.makers:
             if isinstance(step, Product):

@@ -169,12 +169,17 @@ def fold(target: Target, double: bool, source: str) -> Function:
 
 
 def fold_lanes(target: Target, double: bool, dtype: str) -> Function:
-    """Arguments: vectors; as many numbers of this dtype, to add their lanes to; and how many."""
+    """Add the lanes of vectors, of shape (width, size), to numbers of shape (size, width).
+
+    Arguments: the vectors, the numbers, which have this dtype; width and size.
+    """
     f = Function()
     v, vectors, numbers = Vectors(f, target, double), f.word(0, "ptr"), f.word(1, "ptr")
-    with f.loop(0, f.word(2)) as i:
-        vector = v.convert(v.load(f.offset(vectors, i, v.type)), v.dtype, dtype)
-        v.add_lanes(vector, f.offset(numbers, i, STORAGE[dtype]), STORAGE[dtype])
+    width, size = f.word(2), f.word(3)
+    with f.loop(0, width) as i, f.loop(0, size) as k:
+        vector = v.load(f.offset(vectors, f.add(f.mul(i, size), k), v.type))
+        number = f.offset(numbers, f.add(f.mul(k, width), i), STORAGE[dtype])
+        v.add_lanes(v.convert(vector, v.dtype, dtype), number, STORAGE[dtype])
     return f
 
 

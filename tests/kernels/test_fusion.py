@@ -12,7 +12,8 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import sigmatower as st
-from sigmatower.backends.torch import steps
+from sigmatower.backends.torch import fused, steps
+from sigmatower.kernels.chain import Linear
 from sigmatower.kernels.cpu import fusion, memory
 from sigmatower.torch import derivatives, explain, laplacian
 
@@ -107,9 +108,9 @@ def test_fused_and_stepwise_agree_and_stay_inside_their_buffers(seed, guarded, m
         return *results, *gradients(loss_of(results), tensors)
 
     assert explain(net, x, operators).fused
-    fused = step()
+    found = step()
     monkeypatch.setattr(fusion.Profile, "obstacle", lambda *_: "the reference")
-    for ours, theirs in zip(fused, step(), strict=True):
+    for ours, theirs in zip(found, step(), strict=True):
         bound = 500 * torch.finfo(x.dtype).eps * max(theirs.abs().max().item(), 1e-2)
         assert_close(ours, theirs, rtol=0, atol=bound)
 
@@ -249,3 +250,13 @@ def test_saved_memory_is_reused_only_once_its_graph_is_gone():
     for count in range(4200, 6000, 200):
         gradients(loss_of(derivatives(net, points(count), BURGERS)), net.parameters())
         assert sum(map(len, memory._idle.values())) == 1
+
+
+def test_the_last_layer_carries_only_the_channels_that_are_read():
+    net, x = mlp(3, 10, 10, 1), points(20, 3)
+    graph = [laplacian(net, x).grad_fn]
+    while not (found := fused.recorded(graph[-1])):
+        graph.append(graph[-1].next_functions[0][0])
+    chain = found[0]
+    layers = [chain.slots[step.output] for step in chain.steps if isinstance(step.op, Linear)]
+    assert [slot.size for slot in layers if slot.per_row] == [0, 5, 2]

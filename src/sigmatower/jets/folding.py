@@ -21,8 +21,9 @@ _POINTS = 256
 # In multiplications of a fused layer: what a shared one costs on one lane, and the most that it
 # costs to hand it to the framework instead.
 _ONE_LANE, _HANDING_OVER = 32, 1 << 19
-# The most nodes that one matrix is moved through.
-_LONGEST_MOVE = 32
+# The most nodes that one matrix is moved through, and the most folds. Each rebuilds the graph, so
+# without a limit 300 layers in a row would take 16 s to plan.
+_LONGEST_MOVE, _MOST_FOLDS = 32, 32
 
 
 def folded(
@@ -30,7 +31,7 @@ def folded(
 ) -> tuple[tuple[Node, ...], dict[Node, Node]]:
     """The roots with every fold that saves work, and `known` by what its nodes have become."""
     roots, known, tried = list(roots), dict(known), set[Node]()
-    while True:
+    for _ in range(_MOST_FOLDS):
         layers = (node for node in reversed(graph.in_order(roots)) if _is_layer(node))
         cost = _cost(roots, channels, {})
         for layer in itertools.filterfalse(tried.__contains__, layers):
@@ -39,12 +40,13 @@ def folded(
             if new and _cost(roots, channels, {layer: new}) < cost:
                 break
         else:
-            return tuple(roots), known
+            break
         every = _replaced([*roots, *known], layer, new)
         roots, known = (
             every[: len(roots)],
             dict(zip(every[len(roots) :], known.values(), strict=True)),
         )
+    return tuple(roots), known
 
 
 def _replaced(roots: Sequence[Node], old: Node, new: Node) -> list[Node]:

@@ -45,15 +45,13 @@ def fit(function, interval, tolerance):
 
 
 def normal_tail(terms=8):
-    """x·Φ(-x)·exp(x²/2) over u = x/(2.5 + x), in float32. Least squares, weighted by the error's
+    """As `mills`, in t = 2.5/(2.5 + x), for float32. The least squares are weighted by the error's
     unit: rounding x moves Φ(-x) by about x² epsilons, so far out few digits are needed."""
-    xs = [13.3 * mp.sin(mp.pi * k / 400) ** 2 for k in range(1, 201)]
-    scales = [1 / ((2.5 + x) * mp.ncdf(-x) * mp.exp(x * x / 2)) for x in xs]
-    weights = [1 / (1 + abs(1 - x * mp.npdf(x) / mp.ncdf(-x))) for x in xs]
-    rows = [
-        [weight * scale * (x / (2.5 + x)) ** k for k in range(terms)]
-        for x, scale, weight in zip(xs, scales, weights, strict=True)
-    ]
+    rows, weights = [], []
+    for x in (13.3 * mp.sin(mp.pi * k / 400) ** 2 for k in range(201)):
+        t, true = 2.5 / (2.5 + x), mp.ncdf(-x) * mp.exp(x * x / 2)
+        weights.append(1 / (1 + abs(1 - x * mp.npdf(x) / mp.ncdf(-x))))
+        rows.append([weights[-1] * t * (t - 0.5) ** k / true for k in range(terms)])
     return tuple(map(float, mp.qr_solve(mp.matrix(rows), mp.matrix(weights))[0]))
 
 

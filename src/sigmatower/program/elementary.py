@@ -226,9 +226,9 @@ def normal_tail(z: Value) -> tuple[Value, Value]:
     k = nearest(exponent)
     growth = horner(exponent - k, (1, *coefficients.EXP2[0]))
     bell = native("exp", -0.5 * (z * z), otherwise=growth * node("pow2", k))
-    u = x / (2.5 + x)
-    ratio = horner(u, coefficients.NORMAL_TAIL)
-    return u * ratio * bell, ((0.4 - 0.4 * u) * ratio - x * (1 / math.sqrt(2 * math.pi))) * bell
+    t = 2.5 / (2.5 + x)
+    tail = t * horner(t - 0.5, coefficients.NORMAL_TAIL)
+    return x * tail * bell, (tail - x * (1 / math.sqrt(2 * math.pi))) * bell
 
 
 def erf(x: Value) -> Value:

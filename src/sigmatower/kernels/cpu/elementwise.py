@@ -93,9 +93,10 @@ def generate(
             offsets = [f.add(along, copy * v.lanes) for copy in range(copies)]
 
             def prefetch(index: int, pointer: str, copy: int, to_write: bool) -> None:
-                """It never faults, and gains a tenth on up to three large arrays."""
+                """It never faults, and gains a tenth on up to three large arrays. A program as
+                short as ReLU's runs ahead by itself, and would lose as much."""
                 line = not mask and copy * target.vector_bytes % 64 == 0
-                if line and kinds[index] == "full" and len(arrays) <= 3:
+                if line and kinds[index] == "full" and len(arrays) <= 3 and evaluation.length > 12:
                     ahead = "ptr", f.offset(pointer, 2048, "i8")
                     hints = (("i32", hint) for hint in (int(to_write), 3, 1))
                     f.intrinsic("void", "prefetch.p0", ahead, *hints)

@@ -4,16 +4,18 @@ Each race is a training step: the mean square of a result, and its gradient in t
 """
 
 import argparse
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import sigmatower as st
-from benchmarks.architectures import Attention, build, mlp
+from benchmarks.architectures import Apply, Attention, build, mlp
 from benchmarks.networks import nested_laplacian, sample
 from benchmarks.timing import Call, hardware, print_table, race, seconds, some_of
 from sigmatower.torch import derivatives, divergence, gradient, hessian, laplacian
@@ -58,6 +60,22 @@ def gradients() -> Iterator[Race]:
 def small() -> Iterator[Race]:
     for operator in gradient, laplacian:
         yield f"{operator.__name__}, 32 × 3, 48 points", pair(operator, mlp(2, 32), sample(48, 2))
+
+    net, x, (dt, dx), steps = mlp(2, 32), sample(48, 2), st.partials(2), itertools.count()
+
+    def heat(net: nn.Module, x: Tensor) -> Tensor:
+        return derivatives(net, x, [dt - (0.01 + 1e-7 * next(steps)) * dx**2])[0]
+
+    def nested(net: nn.Module, x: Tensor) -> Tensor:
+        u_t, u_x = slope(net(x), x).unbind(1)
+        return u_t - (0.01 + 1e-7 * next(steps)) * slope(u_x, x)[:, 1]
+
+    yield (
+        "a new coefficient at each step, 48 points",
+        {"nested": step(by_autograd(nested), net, x), "ours": step(heat, net, x)},
+    )
+    cell = nn.Sequential(nn.LSTMCell(2, 32), Apply(itemgetter(0)), nn.Linear(32, 1))
+    yield "laplacian, an LSTM cell, 48 points", pair(laplacian, cell, x)
 
 
 def flow() -> Iterator[Race]:

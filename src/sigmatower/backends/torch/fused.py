@@ -157,11 +157,13 @@ def row_gradients(
     arrays: Sequence[Tensor],
     seeds: Sequence[Tensor | None],
     out: Mapping[int, Tensor],
+    add: bool = True,
 ) -> None:
     """Add each row's own gradient of input i to a column of `out[i]`, of shape (elements, rows).
 
     The chain is one that `recorded` gave. `seeds` has a gradient or None for each output, with rows
     even if the output is shared. A matrix may have any stride from one line to the next.
+    Unless `add`, the gradients that the seeds give replace what the matrices held.
     """
     given = {i: dense(g) for i, g in zip(chain.outputs, seeds, strict=True) if g is not None}
     rows = next((matrix.shape[1] for matrix in out.values()), 0)
@@ -170,7 +172,9 @@ def row_gradients(
     slots, arrays = chain.slots, [*map(dense, arrays)]
     dtypes = [getattr(torch, slot.dtype) for slot in slots]
     elements = [(slot.size or 1) * slot.width for slot in slots]
-    table = fusion.row_gradients(chain, fusion.tile_groups(chain, rows), tuple(out), tuple(given))
+    table = fusion.row_gradients(
+        chain, fusion.tile_groups(chain, rows), tuple(out), tuple(given), add
+    )
     dtype = next(dtype for dtype, slot in zip(dtypes, slots, strict=True) if slot.per_row)
     given = {i: g.to(dtype) for i, g in given.items()}
     for i, matrix in out.items():

@@ -191,7 +191,7 @@ fused = functools.lru_cache(256)(Fused)
 
 @functools.lru_cache(64)
 def row_gradients(
-    chain: Chain, groups: int, wanted: tuple[int, ...], given: tuple[int, ...], add: bool = True
+    chain: Chain, groups: int, wanted: tuple[int, ...], given: tuple[int, ...], add: bool
 ) -> Table:
     """A pass that adds or stores each row's own gradients, in matrices of shape (elements, rows).
 

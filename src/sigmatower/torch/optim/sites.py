@@ -124,6 +124,11 @@ class _Fused(Site):
     ) -> None:
         chains.row_gradients(self.chain, *self._operands(cotangents, rows, scale), out)
 
+    def store(
+        self, cotangents: Sequence[Tensor], rows: Rows, scale: Tensor, out: Mapping[int, Tensor]
+    ) -> None:
+        chains.row_gradients(self.chain, *self._operands(cotangents, rows, scale), out, add=False)
+
     def _operands(
         self, cotangents: Sequence[Tensor], rows: Rows, scale: Tensor
     ) -> tuple[list[Tensor], list[Tensor | None]]:

@@ -13,8 +13,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import mangle_type
 
-from sigmatower.backends.torch import cuda, launch, op
-from sigmatower.kernels.cpu.fusion import Profile
+from sigmatower.backends.torch import chains, cuda, launch, op
 from sigmatower.kernels.cuda import machine
 from sigmatower.program.programs import Program, Result, operands
 from sigmatower.program.recipes import recipe
@@ -89,7 +88,8 @@ def install(patch):
     patch.setattr(op, "_cpu_plan", lambda *call: None)
     patch.setattr(op, "_launch", cuda.on_triton)
     patch.setattr(cuda, "_kernel", kernel)
-    patch.setattr(Profile, "obstacle", lambda *call: "on a GPU")
+    patch.setattr(chains, "is_plain", lambda arrays: False)
+    patch.setattr(chains, "_has_kernels", lambda arrays: True)
     patch.setattr(builder, "create_fma", fma)
     patch.setattr(builder, "create_masked_load", within_extents(builder.create_masked_load, 1))
     patch.setattr(builder, "create_masked_store", within_extents(builder.create_masked_store, 2))

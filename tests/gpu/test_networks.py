@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 import sigmatower as st
 from benchmarks.architectures import ARCHITECTURES, build, mlp
-from sigmatower.backends.torch import cuda, op
+from sigmatower.backends.torch import chains, cuda, op
 from sigmatower.torch import derivatives, laplacian, precision
 
 COPIES = torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default
@@ -42,8 +42,9 @@ class Watch(TorchDispatchMode):
             if on_host or function is torch.ops.aten.lift_fresh.default:
                 self.copies.append(function)
             self.dtypes |= {x.dtype for x in tensors if x.is_meta}
-            if not function.is_view and "empty" not in function.__name__:
-                self.launches.append(function.overloadpacket.__name__)
+            name = function.overloadpacket.__name__
+            if not (function.is_view or "empty" in name or name == "_unsafe_view"):
+                self.launches.append(name)
         return result
 
 
@@ -125,6 +126,7 @@ def burgers_step(activation):
     return step
 
 
-@pytest.mark.parametrize(("kernels", "most"), [(True, 61), (False, 327)])
-def test_the_launches_of_a_step(kernels, most):
+@pytest.mark.parametrize(("kernels", "most"), [(True, 49), (False, 301)])
+def test_the_launches_of_a_step(kernels, most, monkeypatch):
+    monkeypatch.setattr(chains, "_has_kernels", lambda arrays: kernels)
     assert len(warm(burgers_step(torch.nn.Tanh), kernels=kernels).launches) <= most

@@ -178,6 +178,28 @@ def _fits(op: Op, given: Sequence[Slot], output: Slot) -> bool:
     )
 
 
+class Part(NamedTuple):
+    """Some steps of a chain, as a chain of their own."""
+
+    chain: Chain
+    #: Its inputs and its outputs, as slots of the whole.
+    inputs: list[int]
+    outputs: list[int]
+
+
+def part(whole: Chain, steps: Sequence[Step], inputs: Sequence[int] | None = None) -> Part:
+    """It gives what the rest needs of these steps. By default it takes just what they read."""
+    made = [step.output for step in steps]
+    if inputs is None:
+        inputs = [*dict.fromkeys(i for step in steps for i in step.inputs if i not in made)]
+    read = {i for step in whole.steps if step.output not in made for i in step.inputs}
+    outputs = [i for i in made if i in read or i in whole.outputs]
+    new = {index: position for position, index in enumerate([*inputs, *made])}
+    steps = [Step(op, tuple(new[i] for i in given), new[output]) for op, given, output in steps]
+    own = keyed([whole.slots[i] for i in new], steps, [new[i] for i in outputs], whole.singular)
+    return Part(own, [*inputs], outputs)
+
+
 @functools.lru_cache(256)
 def split(whole: Chain) -> tuple[Chain, Chain, list[int]]:
     """The steps with no rows, and the rest, which take the outputs of those as further inputs.
@@ -186,20 +208,7 @@ def split(whole: Chain) -> tuple[Chain, Chain, list[int]]:
     """
     shared = [step for step in whole.steps if not whole.slots[step.output].per_row]
     rest = [step for step in whole.steps if whole.slots[step.output].per_row]
-    read = {index for step in rest for index in step.inputs}.union(whole.outputs)
-    handed = [step.output for step in shared if step.output in read]
-    results = [index for index in whole.outputs if whole.slots[index].per_row]
-
-    def part(inputs: list[int], steps: list[Step], outputs: list[int]) -> Chain:
-        order = inputs + [step.output for step in steps]
-        new = {index: position for position, index in enumerate(order)}
-        steps = [Step(op, tuple(new[i] for i in given), new[made]) for op, given, made in steps]
-        return keyed(
-            [whole.slots[i] for i in order], steps, [new[i] for i in outputs], whole.singular
-        )
-
-    first, second = (
-        part([*whole.inputs], shared, handed),
-        part([*whole.inputs, *handed], rest, results),
-    )
-    return first, second, [(handed + results).index(index) for index in whole.outputs]
+    first = part(whole, shared, whole.inputs)
+    second = part(whole, rest, [*whole.inputs, *first.outputs])
+    made = first.outputs + second.outputs
+    return first.chain, second.chain, [made.index(index) for index in whole.outputs]

@@ -4,7 +4,7 @@ Operands broadcast against each other. An operand or result may be a stack: seve
 element, along a first axis that takes no part in broadcasting. A tower is a stack of orders.
 """
 
-from collections.abc import Sequence, Sized
+from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass
 
 from sigmatower.program.calculus import cotangents, tangents
@@ -83,6 +83,15 @@ def operands(sizes: Sequence[int], start: int = 0) -> list[Value]:
     return [value for i, size in enumerate(sizes, start) for value in operand(i, size)]
 
 
+def inlined(program: Program, values: Iterable[Value]) -> list[Value]:
+    """What a program computes with these values in place of its operands' components."""
+    new = dict(zip(operands(program.sizes), values, strict=True))
+    for value in in_order(program.values):
+        if value not in new:
+            new[value] = node(value.op, *map(new.__getitem__, value.args), data=value.data)
+    return [new[value] for value in program.values]
+
+
 @recipe
 def derivative(function: Formula, n: Order) -> Program:
     """(z, *parameters) to the n-th derivative."""
@@ -109,12 +118,9 @@ def careful(program: Program) -> Program:
 @recipe
 def unstacked(program: Program) -> Program:
     """With an operand for each component of a stack, and likewise a result."""
-    old = operands(program.sizes)
-    new = dict(zip(old, operands(sizes := (0,) * len(old)), strict=True))
-    for value in in_order(program.values):
-        if value not in new:
-            new[value] = node(value.op, *map(new.__getitem__, value.args), data=value.data)
-    return Program(sizes, tuple(Result((new[v],)) for v in program.values), program.careful)
+    sizes = (0,) * len(operands(program.sizes))
+    results = tuple(Result((value,)) for value in inlined(program, operands(sizes)))
+    return Program(sizes, results, program.careful)
 
 
 @recipe

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active
 
-from sigmatower.backends.torch import fused, steps, traced
+from sigmatower.backends.torch import cuda, ending, fused, steps, traced
 from sigmatower.backends.torch.fused import recorded, row_gradients
 from sigmatower.backends.torch.memory import recalled
 from sigmatower.backends.torch.op import is_plain
@@ -48,7 +48,7 @@ def run(chain: Chain, arrays: Sequence[Tensor], rows: int) -> Sequence[Tensor]:
         return ready(arrays)
     if not is_plain(arrays):
         if not steps.is_traced():
-            return steps.whole(chain, arrays, rows)
+            return (ending.run if _has_kernels(arrays) else steps.whole)(chain, arrays, rows)
         # An exported graph cannot gain constants when it is decomposed, so it gets them now.
         exported = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
         indices = steps.indices(chain, arrays) if exported else []
@@ -63,6 +63,10 @@ def _prepared(arrays: Sequence[Tensor], chain: Chain, rows: int, mode: object) -
     if not is_plain(arrays) or profile(chain).obstacle(rows) or profile(chain).heavy_shared:
         return None
     return fused.prepared(chain, arrays, rows, _wanted(arrays))
+
+
+def _has_kernels(arrays: Sequence[Tensor]) -> bool:
+    return any(map(cuda.has_kernels, arrays))
 
 
 def _wanted(arrays: Sequence[Tensor]) -> tuple[int, ...]:
@@ -97,11 +101,10 @@ def _operator(
         raise ValueError(f"this chain takes {len(chain.inputs)} arrays, and no negative rows")
     if is_plain(arrays):
         return list(run(chain, arrays, rows))
-    if (
-        torch.compiler.is_exporting()
-        or torch.onnx.is_in_onnx_export()
-        or obstacle(chain, arrays, rows)
-    ):
+    exported = torch.compiler.is_exporting() or torch.onnx.is_in_onnx_export()
+    if _has_kernels(arrays) and not exported:
+        return ending.run(chain, arrays, rows)
+    if exported or obstacle(chain, arrays, rows):
         return steps.whole(chain, arrays, rows, indices)
     return list(_fused(traced.run, chain, arrays, rows))
 

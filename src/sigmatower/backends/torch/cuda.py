@@ -46,8 +46,12 @@ def use_triton(enable: bool = True) -> None:
     enabled = bool(enable)
 
 
+def has_kernels(x: Tensor) -> bool:
+    return enabled and x.is_cuda
+
+
 def on_cuda(key: str, operands: Sequence[Tensor]) -> list[Tensor]:
-    if not (enabled and operands[0].is_cuda):
+    if not has_kernels(operands[0]):
         return as_aten(key, operands)
     with torch.cuda.device(operands[0].get_device()):
         return on_triton(key, operands)
@@ -100,6 +104,8 @@ def _probed(key: str, launch: Launch, operands: Sequence[Tensor]) -> Any:
             # Where a formula magnifies rounding, the CPU's kernels round as this one should.
             if not (_agree(found, as_aten, key, arrays) or _agree(found, _on_host, key, arrays)):
                 raise ArithmeticError("its results differ from those of torch operations")
+    except torch.OutOfMemoryError:  # no fault of the kernel's, which is probed again later
+        raise
     except Exception as error:  # Triton's compiler, assembler and driver each raise their own
         warnings.warn(
             "a Triton kernel of sigmatower failed its check, so slower torch operations take its "
@@ -137,7 +143,7 @@ def _agree(
         epsilon = max(torch.finfo(z.dtype).eps for z in (x, arrays[0]))
         tolerance = max(2 * epsilon, 64 * min(epsilon, 2.0**-23))
         x, y = x.cpu().double(), y.cpu().double()
-        typical = y.abs().nan_to_num(0, 0).median().item()
+        typical = y[y.isfinite() & (y != 0)].abs().median().nan_to_num().item()
         if not torch.allclose(x, y, tolerance, tolerance * typical, equal_nan=True):
             return False
     return True

@@ -5,6 +5,8 @@ import random
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 
 from sigmatower.backends.torch import chains
 from sigmatower.kernels.cuda.ending import cut
@@ -85,11 +87,17 @@ def test_a_compiled_step_keeps_its_ending_for_any_number_of_points(device, monke
         y = function(net, x)
         return [y.detach(), *torch.autograd.grad(y.square().mean(), [*net.parameters()])]
 
-    net, x = network(torch.float32), random_values(50, 2)
-    expected = [step(burgers, net, x[:count]) for count in (50, 33)]
-    compiled = torch.compile(burgers, fullgraph=True, dynamic=True, backend="aot_eager")
+    net, batches = network(torch.float32), [random_values(count, 2) for count in (50, 33)]
+    expected = [step(burgers, net, x) for x in batches]
+    graphs = []
+
+    def keep(graph, inputs):
+        graphs.append(graph)
+        return make_boxed_func(graph)
+
+    backend = aot_autograd(fw_compiler=keep)
+    compiled = torch.compile(burgers, fullgraph=True, dynamic=True, backend=backend)
     monkeypatch.setattr(chains, "_has_kernels", lambda arrays: True)
-    cut.cache_clear()
-    for count, exact in zip((50, 33), expected, strict=True):
-        assert_close(step(compiled, net.to(device), x[:count].to(device)), exact, 64)
-    assert cut.cache_info().misses == 1
+    for x, exact in zip(batches, expected, strict=True):
+        assert_close(step(compiled, net.to(device), x.to(device)), exact, 64)
+    assert [graph.code.count("unrolled(") for graph in graphs] == [1, 1]  # one for each pass

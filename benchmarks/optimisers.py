@@ -255,8 +255,12 @@ def race_jacobians(problem, clock):
         parts = vmap(jacrev(residual), (None, 0))(weights, rows).values()
         return torch.cat([part.flatten(1) for part in parts], 1)
 
+    def equation():
+        u, laplacian = derivatives(problem.net, problem.inside, [1, DX**2 + DY**2])
+        return laplacian + problem.reaction(u)
+
     def mine():
-        return weight_jacobian(lambda: problem.by_jets()[0], problem.parameters())
+        return weight_jacobian(equation, problem.parameters())
 
     torch.testing.assert_close(mine(), theirs())
     best = dict.fromkeys((mine, theirs), math.inf)

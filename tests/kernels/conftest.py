@@ -47,7 +47,7 @@ def guarded(request, monkeypatch):
         block = torch.from_numpy(allocate(math.prod(shape) * dtype.itemsize))
         return block.view(dtype).view(shape).data  # not a view, so it may be changed in place
 
-    monkeypatch.setattr(calls, "allocate", allocate)
+    monkeypatch.setattr(calls, "borrow", lambda size: (block := allocate(size), block.ctypes.data))
     monkeypatch.setattr(elementwise, "allocate", allocate)
     monkeypatch.setattr(fused, "allocate", allocate)
     monkeypatch.setattr(launch, "empty", empty)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from sigmatower.kernels.cpu import moves, threads
 from sigmatower.kernels.cpu.ir import Function
 from sigmatower.kernels.cpu.machine import HOST, Kernel, Target
-from sigmatower.kernels.cpu.memory import address_of, allocate
+from sigmatower.kernels.cpu.memory import address_of, borrow
 
 # After this many tiles a part's sums move to float64, so their error does not grow with the rows.
 _TILES_PER_SUM = 128
@@ -183,14 +183,13 @@ class Table:
         return self._pack(rows, parts, memory, size, 0, 0, *given)
 
     def run(self, rows: int, *given: int) -> NDArray[np.uint8]:
-        """Make the calls, and return memory that starts with the sums.
+        """Make the calls, and return borrowed memory that starts with the sums.
 
         Each part has a fixed share of the tiles, so the sums repeat bit for bit.
         """
         parts, size = self.shares(rows, threads.count())
-        memory = allocate(parts * size)
-        arguments = self.arguments(rows, parts, address_of(memory), size, *given)
-        threads.run(self.entry, arguments, parts, parts)
+        memory, address = borrow(parts * size)
+        threads.run(self.entry, self.arguments(rows, parts, address, size, *given), parts, parts)
         return memory
 
 

@@ -1,6 +1,7 @@
 """Working memory for the kernels."""
 
 import ctypes
+import threading
 import weakref
 from typing import Any
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 # A smaller block costs little, and a larger one is too much to keep.
 _RECYCLED = range(1 << 22, 1 << 29)
 _idle: dict[int, list[NDArray[np.uint8]]] = {}
+_KEPT, _thread = 1 << 18, threading.local()
 _BYTE = np.dtype(np.uint8)
 _DATA = object.__basicsize__
 _read_word = ctypes.c_size_t.from_address
@@ -48,3 +50,12 @@ def allocate(size: int) -> NDArray[np.uint8]:
     if recycled:
         weakref.finalize(aligned, lambda: _idle.setdefault(size, []).append(block)).atexit = False
     return aligned
+
+
+def borrow(size: int) -> tuple[NDArray[np.uint8], int]:
+    """At least this many bytes and their address, until this thread borrows again."""
+    if size > _KEPT:
+        return (block := allocate(size)), address_of(block)
+    if not (kept := getattr(_thread, "kept", None)):
+        kept = _thread.kept = (block := allocate(_KEPT)), address_of(block)
+    return kept

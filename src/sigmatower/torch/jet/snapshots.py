@@ -49,7 +49,8 @@ class Copy:
     __slots__ = ("_view", "tensor")
 
     def __init__(self, x: Tensor, dtype: torch.dtype, device: torch.device) -> None:
-        self._view, self.tensor = _view(x), x.to(device, dtype, copy=True)
+        self._view, same = _view(x), x.dtype is dtype and x.device == device
+        self.tensor = x.clone() if same else x.to(device, dtype, copy=True)
 
     def then(self) -> Tensor:
         """With the values that it had, and the original's gradient."""

@@ -43,9 +43,10 @@ def obstacle(chain: Chain, arrays: Sequence[Tensor], rows: int) -> str:
 
 def run(chain: Chain, arrays: Sequence[Tensor], rows: int) -> Sequence[Tensor]:
     """The outputs, each a fresh tensor in `shape_of` its slot."""
-    mode = torch.get_num_threads(), torch.is_grad_enabled()
-    if is_plain(()) and (ready := recalled(_prepared, arrays, chain, rows, mode)):
-        return ready(arrays)
+    if is_plain(()):
+        mode = torch.get_num_threads(), torch.is_grad_enabled()
+        if ready := recalled(_prepared, arrays, chain, rows, mode):
+            return ready(arrays)
     if not is_plain(arrays):
         if not steps.is_traced():
             return (ending.run if _has_kernels(arrays) else steps.whole)(chain, arrays, rows)

@@ -107,7 +107,7 @@ def test_random_program(seed):
     twice(program_of(seed), tolerance=1e-9)
 
 
-@pytest.mark.parametrize("seed", range(SEEDS // 2))
+@pytest.mark.parametrize("seed", [*range(SEEDS // 2), 115])
 def test_a_gradient_asked_for_late_is_right_or_refused(seed):
     try:
         twice(program_of(seed, asking=0.2), tolerance=1e-9)

@@ -27,7 +27,7 @@ def never_pays(x: Tensor) -> str | None:
     return None if x.is_cpu else "x is not on the CPU"
 
 
-def pays(calls: Mapping[Node, Call | Gradient], channels: int, recorded: int) -> bool:
+def pays(calls: Mapping[Node, Call | Gradient], channels: float, recorded: int) -> bool:
     """For a training step through these calls, which has so many `recorded` calls in all."""
     products = numbers = 0
     passes = 1

@@ -54,7 +54,7 @@ def gradient(args: Any, options: dict[str, Any], site: Site, always: bool) -> An
     if any(inner):
         watch_inner(inputs, late=True)
     args, options = real((args, options), reason=reason if any(inner) else None)
-    with tape.replaying():
+    with tape.replaying(), tape.bypasses.copying(bool(options["create_graph"])):
         return torch.autograd.grad(*args, **options)
 
 

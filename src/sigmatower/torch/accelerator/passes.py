@@ -49,8 +49,8 @@ _STRAIGHT_AT_ZERO = {"elu", "elu_", "celu", "celu_", "selu", "selu_", "softsign"
 _TRACES: dict[Hashable, tuple[Trace, str, Reach | None]] = {}
 _REACHES: dict[Hashable, Reach | None] = {}
 _MOST_KEPT = 64
-# What reverse mode costs, in channels.
-_REVERSE_PASSES = 3
+# What reverse mode costs, in channels. At 2 it took a batch on which it ran at 0.85 of autograd.
+_REVERSE_PASSES = 2.4
 
 
 class Refusal(Exception):
@@ -208,7 +208,8 @@ class Pass:
             nonlocal outcome
             size = _REVERSE_PASSES if plan.in_reverse else len(plan.channels.basis)
             if not self._is_always and not pays(self.required, size, len(self.needed)):
-                raise Refusal(f"it is faster here than {size} channels would be")
+                way = "jets" if plan.in_reverse else f"{size} channels"
+                raise Refusal(f"it is faster here than {way} would be")
             outcome = (
                 "first derivatives by reverse mode"
                 if plan.in_reverse

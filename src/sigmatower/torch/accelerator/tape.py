@@ -148,8 +148,21 @@ def ancestry(nodes: Iterable[Node], pending: bool = False) -> list[Node]:
 class Bypasses:
     """The parts of autograd's graph that go round some of a step's values."""
 
-    #: Whether they have been replaced, since the gradient of such a value is wanted.
-    are_closed = False
+    _are_closed = _are_copied = False
+    _crossings = 0
+
+    @contextlib.contextmanager
+    def copying(self, create_graph: bool) -> Iterator[None]:
+        """The graph of a derivative that autograd takes through them goes round the same values."""
+        before = self._crossings
+        yield
+        self._are_copied |= create_graph and self._crossings > before
+
+    def close(self) -> None:
+        """They have been replaced, since the gradient of such a value is wanted."""
+        self._are_closed = True
+        if self._are_copied:
+            self._check(None)
 
     def add(self, results: Mapping[Node, Tensor], around: Iterable[Node]) -> None:
         for node in around:
@@ -161,7 +174,8 @@ class Bypasses:
                 function.register_prehook(self._check)
 
     def _check(self, _: Any) -> None:
-        if self.are_closed:
+        self._crossings += 1
+        if self._are_closed:
             raise RuntimeError(
                 "inside accelerate, the gradient of a value on the way was asked for too late: a "
                 "custom Function, dropout, TorchScript or a write to a tensor with views has used "

@@ -47,7 +47,9 @@ def watch(node: Node, is_exact: bool = True) -> None:
                 _redo(stale)
             for other in step:
                 other.is_bypassed = other.bypasses = False
-            tape.bypasses.are_closed, tape.bypasses = is_exact, Bypasses()
+            replaced, tape.bypasses = tape.bypasses, Bypasses()
+            if is_exact:
+                replaced.close()
     node.watched = True
 
 

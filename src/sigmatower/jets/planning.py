@@ -19,6 +19,9 @@ from sigmatower.program.values import walk
 
 # Nodes times (channels + products) in one program. Past this, compiling costs more than it saves.
 _LARGEST_PROGRAM = 2500
+# Past this many channels and products, the last layer shares the others' program, which saves up to
+# a second of compiling.
+_LARGEST_OWN_PROGRAM = 400
 
 
 class Stage(NamedTuple):
@@ -104,7 +107,8 @@ def _wanted(
 def _passed(node: Node, own: set[int], carried: Channels) -> Set[int]:
     """The channels that a node reads. So the last layer of a Laplacian makes no slopes."""
     if node.op == "channels":
-        return {0, *node.data}
+        small = carried.algebra.size + len(carried.algebra.products) <= _LARGEST_OWN_PROGRAM
+        return {0, *node.data} if small else carried.behind(node.data)
     if node.op != "pointwise" or own == {0}:
         return own
     moving = [operand(i)[0] for i, arg in enumerate(node.args) if arg.variables]

@@ -23,6 +23,7 @@ from sigmatower.algebra.operators import (
     Terms,
     check_order,
 )
+from sigmatower.algebra.squares import lowest_rank
 from sigmatower.program.recipes import Keyed, recipe
 from sigmatower.program.values import walk
 
@@ -125,7 +126,7 @@ def channels(polynomials: Iterable[Terms]) -> Channels:
 @functools.lru_cache(64)
 def _channels(requested: tuple[Terms, ...]) -> Channels:
     check_order(max((len(m) for terms in requested for m, _ in terms), default=0))
-    rows = _apart([_whole(terms) for terms in dict.fromkeys(requested)])
+    rows = _apart([lowest_rank(_whole(terms)) for terms in dict.fromkeys(requested)])
     pivots = sorted(rows, key=lambda m: (len(m), m))
     basis = {p: {m: c / rows[p][p] for m, c in rows[p].items()} for p in pivots}
     index = {pivot: k for k, pivot in enumerate(basis)}

@@ -85,7 +85,7 @@ def unrolled(chain: Chain) -> Program:
 class _Symbols:
     """A `stepwise.Library` for NumPy arrays of symbolic values."""
 
-    matmul = None
+    matmul: Any = None
     linear: Any = None
     largest: Any = None
 

@@ -80,7 +80,8 @@ def _search(objective: Objective, system: System, start: Tensor) -> _Found:
 def _scales(sensitivities: Tensor, weights: Weights) -> Tensor:
     """How far each weight may move, beside the others, before the residuals bend.
 
-    On ten smooth problems this power saves about a fifth of the work. Marquardt's -1/2 adds to it.
+    On smooth problems the power -1/4 saves about a fifth of the work. Marquardt's scaling, the
+    power -1/2 of the sensitivities, costs more than no scaling.
     """
     sizes = weights.flatten(torch.full_like(p, p.numel()) for p in weights.params)
     return ((sensitivities / sensitivities.mean() + 1e-3) * sizes) ** -0.25

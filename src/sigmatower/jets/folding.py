@@ -16,8 +16,12 @@ from sigmatower.program.calculus import tangents
 from sigmatower.program.programs import operand, operands
 from sigmatower.program.values import ZERO, Value, walk
 
-# A plan serves any number of points, so a fold must pay at this few.
+# A plan serves many numbers of points, so a fold must pay at this few.
 _POINTS = 256
+#: Below this many points, large matrices cost more to multiply than they save.
+FEW_POINTS = 128
+# The elements of a large matrix. Networks with none have one plan for any number of points.
+_LARGE = 1 << 14
 # In multiplications of a fused layer: what a shared one costs on one lane, and the most that it
 # costs to hand it to the framework instead.
 _ONE_LANE, _HANDING_OVER = 32, 1 << 19
@@ -27,7 +31,7 @@ _LONGEST_MOVE, _MOST_FOLDS = 32, 32
 
 
 def folded(
-    roots: Sequence[Node], channels: int, known: Mapping[Node, Node]
+    roots: Sequence[Node], channels: int, known: Mapping[Node, Node], few_points: bool
 ) -> tuple[tuple[Node, ...], dict[Node, Node]]:
     """The roots with every fold that saves work, and `known` by what its nodes have become."""
     roots, known, tried = list(roots), dict(known), set[Node]()
@@ -36,6 +40,8 @@ def folded(
         cost = _cost(roots, channels, {})
         for layer in itertools.filterfalse(tried.__contains__, layers):
             tried.add(layer)
+            if few_points and layer.args[1].width >= _LARGE:
+                continue
             new = _moved(layer.args[0], _matrix(layer), iter(range(_LONGEST_MOVE)))
             if new and _cost(roots, channels, {layer: new}) < cost:
                 break

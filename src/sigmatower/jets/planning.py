@@ -51,13 +51,16 @@ numbers_in = functools.lru_cache(256)(needs.numbers_in)
 
 
 @functools.lru_cache(256)
-def plan(roots: tuple[Node, ...], numbers: tuple[float, ...], known: frozenset[Node]) -> Plan:
+def plan(
+    roots: tuple[Node, ...], numbers: tuple[float, ...], known: frozenset[Node], few_points: bool
+) -> Plan:
     """How to compute the values of the roots. `numbers` are those that `numbers_in` names."""
     given = dict(zip(numbers_in(roots), numbers, strict=True))
     roots = tuple(map(graph.value, roots))
     readout = Readout(roots, channels(needs.operators(roots, given)), known)
     carried = readout.channels
-    sources, stages, outputs = _lowered(readout.results, carried, tuple(readout.known.items()))
+    originals = tuple(readout.known.items())
+    sources, stages, outputs = _lowered(readout.results, carried, originals, few_points)
     tables = {
         slot: source.table(carried)
         if type(source) is Coefficients
@@ -69,10 +72,13 @@ def plan(roots: tuple[Node, ...], numbers: tuple[float, ...], known: frozenset[N
 
 @functools.lru_cache(256)
 def _lowered(
-    results: tuple[Node, ...], carried: Channels, known: tuple[tuple[Node, Node], ...]
+    results: tuple[Node, ...],
+    carried: Channels,
+    known: tuple[tuple[Node, Node], ...],
+    few_points: bool,
 ) -> tuple[dict[int, Any], list[Stage], tuple[int, ...]]:
     """All of a plan that does not depend on the operators' coefficients."""
-    results, originals = folded(results, carried.algebra.size, dict(known))
+    results, originals = folded(results, carried.algebra.size, dict(known), few_points)
     wanted = _wanted(results, carried, originals)
     leaves = {new: old for new, old in originals.items() if wanted.get(new) == {0}}
     lowering = Lowering(carried)

@@ -16,6 +16,9 @@ Array = TypeVar("Array")
 class Recording(Generic[Array]):
     """A front end says how to run a chain, and how to make arrays of tables."""
 
+    #: Whether the plans are known to run on fewer than `FEW_POINTS`.
+    few_points = False
+
     def __init__(self, points: int) -> None:
         #: The number of rows in each set of rows. Set 0 is the points.
         self.rows = [points]
@@ -56,7 +59,8 @@ class Recording(Generic[Array]):
         return graph.foreign(len(self.functions) - 1, args, shape, rows)
 
     def plan(self, roots: tuple[Node, ...], known: frozenset[Node] = frozenset()) -> Plan:
-        return plan(roots, tuple([self.numbers[i] for i in numbers_in(roots)]), known)
+        numbers = tuple([self.numbers[i] for i in numbers_in(roots)])
+        return plan(roots, numbers, known, self.few_points)
 
     def run(self, plan: Plan) -> list[Array]:
         """The value of each root, of shape (rows, width). Two roots may get the same array."""

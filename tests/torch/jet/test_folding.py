@@ -85,6 +85,19 @@ def test_ordinary_networks_keep_few_wide_layers(name, left):
     assert wide_layers(build(name).double(), 64) == left
 
 
+def test_large_matrices_are_multiplied_only_for_many_points():
+    torch.manual_seed(0)
+    a, b, c, d = (nn.Linear(*s).double() for s in [(2, 128), (128, 128), (128, 128), (128, 1)])
+
+    def net(x):
+        return d(c(b(a(x).tanh())).tanh())
+
+    for count, left in [(16, 2), (256, 1), (16, 2)]:
+        (steps,) = explain(net, points(count), DELTA).fused
+        assert steps.count("linear(128, 128)") == left
+    assert_close(gradient(net, (x := points(256))[:16]), gradient(net, x)[:16])
+
+
 def test_a_bottleneck_is_not_multiplied_out():
     sizes = (2, 64), (64, 4), (4, 64), (64, 1)
     a, b, c, d = (nn.Linear(*s).double() for s in sizes)

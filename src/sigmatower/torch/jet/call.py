@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from sigmatower.backends.torch import as_operand, chains
 from sigmatower.backends.torch.op import is_plain, running_ddp_module
+from sigmatower.jets.folding import FEW_POINTS
 from sigmatower.jets.graph import Node, Table
 from sigmatower.jets.planning import Plan
 from sigmatower.jets.recording import Recording
@@ -92,6 +93,7 @@ class Call(Recording[Tensor]):
 
     def __init__(self, xs: Sequence[Tensor], counts: tuple[int, ...], strict: bool) -> None:
         super().__init__(math.prod(counts))
+        self.few_points = not self.traced and self.rows[0] < FEW_POINTS
         #: The lengths of the axes of points.
         self.counts = counts
         self.device = xs[0].device

@@ -222,6 +222,14 @@ def test_a_weight_changed_before_the_backward_pass_is_an_error_or_harmless(chang
         assert_close(found, expected)
 
 
+def test_points_replaced_before_the_backward_pass_are_an_error():
+    net, x = mlp(2, 10, 10, 1), points(5).requires_grad_()
+    loss = loss_of(derivatives(net, x, BURGERS))
+    x.data = torch.zeros_like(x)
+    with pytest.raises(RuntimeError, match="an input was replaced"):
+        loss.backward()
+
+
 def test_hooks_may_keep_saved_tensors_in_half_precision():
     net, x = mlp(2, 20, 20, 1, dtype=torch.float32), points(100, dtype=torch.float32)
     expected = gradients(loss_of(derivatives(net, x, BURGERS)), net.parameters())

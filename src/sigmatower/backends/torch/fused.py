@@ -121,8 +121,8 @@ class _Fused(_SingleLevelFunction):
             for x, weight, storage in zip(arrays, weights, storages, strict=True)
         ):
             raise RuntimeError(
-                "a weight was replaced between the forward and the backward pass: through "
-                "`.data`, by `vector_to_parameters`, or by converting its module. Call "
+                "a weight or an input was replaced between the forward and the backward pass: "
+                "through `.data`, by `vector_to_parameters`, or by converting its module. Call "
                 "`backward` first"
             )
         seeds = {i: g for i, g in zip(chain.outputs, gradients, strict=True) if g is not None}

@@ -148,6 +148,17 @@ def directions() -> Iterator[Race]:
         {"nested": step(by_autograd(nested), net, x), "ours": step(ours, net, x)},
     )
 
+    def moved(net: nn.Module, x: Tensor) -> Tensor:
+        along = torch.randn(3, x.shape[1])
+        return laplacian(lambda s: net(x + s @ along), torch.zeros(len(x), 3))
+
+    net, x = mlp(100, 64), sample(512, 100)
+    for name, form in ("an operator", ours), ("a step along them", moved):
+        yield (
+            f"the same in 100 inputs, as {name}",
+            {"nested": step(by_autograd(nested), net, x), "ours": step(form, net, x)},
+        )
+
 
 def first_steps() -> None:
     cases = [

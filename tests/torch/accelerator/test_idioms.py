@@ -229,6 +229,27 @@ def tensor_subclass():
     return isinstance(u, Labelled), trained(total.square().mean(), net), g.labels
 
 
+class Wrapper:
+    """No tensor, though torch's functions take it for one."""
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        return func(*(a.tensor if isinstance(a, cls) else a for a in args), **(kwargs or {}))
+
+
+@carries(4)
+def points_in_a_wrapper_and_a_test_for_constant_slopes():
+    net, x, total = mlp(), points(), torch.zeros(12, 1, dtype=torch.float64)
+    g = d(net[2:](Wrapper(net[:2](Wrapper(x)))).sum(), x)
+    if g.grad_fn is not None:
+        for i in range(2):
+            total += d(g.narrow(-1, i, 1).sum(), x).narrow(-1, i, 1)
+    return trained(total.square().mean(), net, x)
+
+
 @pytest.mark.parametrize(("program", "channels"), IDIOMS)
 def test_idiom(program, channels):
     twice(program)

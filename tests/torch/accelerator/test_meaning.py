@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import grad
+from torch.autograd.graph import GradientEdge, get_gradient_edge, register_multi_grad_hook
 from torch.utils.checkpoint import checkpoint
 
 from sigmatower.torch import accelerate
@@ -192,6 +193,37 @@ def hook_on_a_node_of_the_graph():
     u = net(x)
     u.grad_fn.register_prehook(lambda seeds: (2 * seeds[0],))
     return d(u, x)
+
+
+@program
+def a_node_of_the_graph_is_used_later():
+    net, x, seen = mlp(), points(), []
+    u = net(x)
+    g = d(u, x) * 1
+    first, second = u.grad_fn, g.grad_fn
+    g += 1
+    loss = (u * d(g[:, 0], x) + g).square().mean()
+    logged = loss.item()
+    first.register_prehook(lambda seeds: seen.append(seeds[0]))
+    second.register_prehook(lambda seeds: (2 * seeds[0],))
+    return logged, trained(loss, net, x), seen, first.name(), first == u.grad_fn
+
+
+@program
+def edges_of_the_graph():
+    net, x, seen = mlp(), points(), []
+    u, v, w = net(x), net(2 * x), net(3 * x)
+    edges = GradientEdge(u.grad_fn, 0), get_gradient_edge(v)
+    register_multi_grad_hook([w], seen.extend)
+    loss = (u * v * w * d(u, x)).sum()
+    return grad(loss, edges, retain_graph=True), trained(loss, net), seen
+
+
+@program
+def constant_slopes_have_no_grad_fn():
+    net, x = mlp(), points()
+    outputs = 2 * x, x**2, net(x), net(x.sign()), net[0](x), net[0].requires_grad_(False)(x)
+    return [d(u, x).grad_fn is None for u in outputs]
 
 
 @program
@@ -412,13 +444,25 @@ def test_weight_decay_skips_the_weights_that_autograd_does_not_reach(activation,
     assert not outcomes(twice(program, tolerance=1e-7), on_jets=False)
 
 
-def test_a_hook_on_a_weight_is_never_given_none():
+CLIPPING = [
+    lambda weight: weight.register_hook(lambda seed: seed.clamp(-0.1, 0.1)),
+    lambda weight: weight.register_post_accumulate_grad_hook(
+        lambda w: setattr(w, "grad", w.grad / 2)
+    ),
+]
+
+
+@pytest.mark.parametrize("hook", CLIPPING)
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_hook_on_a_weight_is_never_given_none(hook, is_late):
     def program():
         net, x = mlp(), points()
-        for weight in net.parameters():
-            weight.register_hook(lambda seed: seed.clamp(-0.1, 0.1))
         u = net(x)
-        return trained(d(u, x).square().mean(), net), u
+        loss = d(u, x).square().mean()
+        logged = is_late and loss.item()
+        for weight in net.parameters():
+            hook(weight)
+        return logged, trained(loss, net[:-1] if is_late else net), u
 
     twice(program)
 

@@ -149,7 +149,7 @@ class Pass:
                     is_alike, outputs, values = list(found) == outputs, [*found], [*found.values()]
                     reach = self._reach(inputs, outputs) if has_graph else None
                     if new and is_alike:
-                        _keep(_TRACES, key, (new, outcome, reach))
+                        keep(_TRACES, key, (new, outcome, reach))
                 if reach:
                     values = corrected(values, tensors, reach)
         except Refusal:
@@ -188,7 +188,7 @@ class Pass:
     def _reach(self, inputs: dict[Node, Tensor], outputs: list[Node]) -> Reach | None:
         key = self._structure(outputs, by_name=True)[0]
         if key not in _REACHES:
-            _keep(_REACHES, key, rehearsed(self.calls, inputs, outputs))
+            keep(_REACHES, key, rehearsed(self.calls, inputs, outputs))
         return _REACHES.get(key)
 
     def _trace(
@@ -289,7 +289,7 @@ class Pass:
             call.site.note(on_jets, detail)
 
 
-def _keep(table: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+def keep(table: dict[Hashable, Any], key: Hashable, value: Any) -> None:
     if len(table) >= _MOST_KEPT:
         table.clear()
     table[key] = value

@@ -20,20 +20,28 @@ from sigmatower.torch.accelerator.tape import Call, Gradient, Node, by_age
 Reach = list[set[int]]
 
 
-def rehearsed(
-    calls: Mapping[Node, Call | Gradient], inputs: Mapping[Node, Tensor], outputs: Sequence[Node]
-) -> Reach | None:
+def rehearsal(
+    calls: Mapping[Node, Call | Gradient], inputs: Mapping[Node, Tensor]
+) -> dict[Node, Tensor] | None:
     """On autograd, or None if that raises. Most calls can do without memory for their numbers."""
     for device in "meta", None:
         values = {node: x.to(device, copy=True) for node, x in inputs.items()}
-        edges = _edges(list(values.values()))
         try:
             for node in sorted(calls, key=by_age):
                 values[node] = calls[node].run(values.__getitem__)
         except RuntimeError:
             continue
-        return [{i for i, _, _ in _arrivals(values[node], edges)} for node in outputs]
+        return values
     return None
+
+
+def rehearsed(
+    calls: Mapping[Node, Call | Gradient], inputs: Mapping[Node, Tensor], outputs: Sequence[Node]
+) -> Reach | None:
+    if (values := rehearsal(calls, inputs)) is None:
+        return None
+    edges = _edges([values[node] for node in inputs])
+    return [{i for i, _, _ in _arrivals(values[node], edges)} for node in outputs]
 
 
 def corrected(results: Sequence[Tensor], inputs: Sequence[Tensor], reach: Reach) -> list[Tensor]:
@@ -48,8 +56,10 @@ def corrected(results: Sequence[Tensor], inputs: Sequence[Tensor], reach: Reach)
                 surplus[function][slot] = i
         found.append(sum((inputs[i].flatten()[:0].sum() for i in missing), result))
     doubtful = {i for slots in surplus.values() for i in slots.values()}
-    behind = (function for i in doubtful for function, _ in upstream(inputs[i]))
-    if any(getattr(getattr(f, "variable", None), "_backward_hooks", None) for f in behind):
+    leaves = {
+        i: [f.variable for f, _ in upstream(inputs[i]) if hasattr(f, "variable")] for i in doubtful
+    }
+    if any(map(_any_hook, leaves.values())):
         raise LookupError("a weight that only some of its results depend on has a hook")
     #: The last backward pass in which autograd would have reached each of the doubtful inputs.
     tasks: dict[int, int] = {}
@@ -57,7 +67,7 @@ def corrected(results: Sequence[Tensor], inputs: Sequence[Tensor], reach: Reach)
         if result.grad_fn is not None and (own := wanted & doubtful):
             result.grad_fn.register_prehook(functools.partial(_note, tasks, own, result.output_nr))
     for function, slots in surplus.items():
-        function.register_hook(functools.partial(_drop, tasks, slots))
+        function.register_hook(functools.partial(_drop, tasks, slots, leaves))
     return found
 
 
@@ -66,12 +76,24 @@ def _note(tasks: dict[int, int], own: set[int], place: int, seeds: Sequence[Any]
         tasks.update(dict.fromkeys(own, torch._C._current_graph_task_id()))
 
 
-def _drop(tasks: dict[int, int], slots: dict[int, int], gradients: Any, _: Any) -> Any:
+def _any_hook(leaves: Sequence[Tensor]) -> bool:
+    with torch._C.DisableTorchFunction():
+        return any(x._backward_hooks or x._post_accumulate_grad_hooks for x in leaves)
+
+
+def _drop(
+    tasks: dict[int, int],
+    slots: dict[int, int],
+    leaves: dict[int, list[Tensor]],
+    gradients: Any,
+    _: Any,
+) -> Any:
+    """A hook that came after the pass is given zeros, since None would make it raise."""
     task, kept = torch._C._current_graph_task_id(), list(gradients)
     for slot, i in slots.items():
         # A gradient of a gradient arrives without passing the results.
         is_idle = tasks.get(i) != task and kept[slot] is not None and is_plain([kept[slot]], True)
-        if is_idle and not kept[slot].any():
+        if is_idle and not kept[slot].any() and not _any_hook(leaves[i]):
             kept[slot] = None
     return tuple(kept)
 

@@ -24,6 +24,7 @@ from sigmatower.torch.accelerator.effects import (
     tensors_in,
 )
 from sigmatower.torch.accelerator.forcing import force
+from sigmatower.torch.accelerator.origins import origin_of
 from sigmatower.torch.accelerator.pending import (
     Pending,
     exchange,
@@ -45,7 +46,8 @@ _MODELLED |= {getattr(Tensor, f"new_{name}"): 0 for name in (*_FILLS, "tensor")}
 _MODELLED |= {getattr(Tensor, f"{name}_as"): 1 for name in ("type", "view", "reshape", "expand")}
 _MODELLED[Tensor.to] = 1
 _NO_EDGES: frozenset[Any] = frozenset()
-_WATCHING = {Tensor.register_hook, Tensor.retain_grad, vars(torch._C.TensorBase)["grad_fn"].__get__}
+_GRAD_FN = vars(torch._C.TensorBase)["grad_fn"].__get__
+_WATCHING = {Tensor.register_hook, Tensor.retain_grad, _GRAD_FN}
 _DEFAULT = vars(Tensor)["__torch_function__"].__func__
 # A program that never ends a step must not fill the memory with copies of its weights.
 _LONGEST_TAPE = 20_000
@@ -152,7 +154,9 @@ def record(func: Callable[..., Any], args: Any, kwargs: dict[str, Any], always: 
                     check_indices(effect, tensors, numbers)
                 return _defer(effect, tensors, layouts, numbers, kind)
     if is_ours:
-        if func in _WATCHING and (node := known_node(args[0])):  # noqa: SIM102
+        if func in _WATCHING and (node := known_node(args[0])):
+            if func == _GRAD_FN and node.value is None:
+                return origin_of(args[0], node)
             if func is Tensor.register_hook or not args[0].is_leaf:
                 watch(node, is_exact=func in (Tensor.register_hook, Tensor.retain_grad))
         if any(isinstance(tensor, Pending) for tensor in tensors) or not effect:

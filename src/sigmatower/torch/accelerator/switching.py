@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction
+from torch.autograd import graph
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -23,6 +24,7 @@ from torch.utils._device import DeviceContext
 from torch.utils._pytree import tree_leaves
 
 from sigmatower.torch.accelerator.gradients import gradient, obstacle
+from sigmatower.torch.accelerator.origins import resolved
 from sigmatower.torch.accelerator.pending import DESCRIBING, Pending, real
 from sigmatower.torch.accelerator.recording import convert, record
 from sigmatower.torch.accelerator.report import Report, caller
@@ -48,6 +50,8 @@ class _Mode(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling() or func in _SKIPPED:
             return func(*args, **kwargs)
+        if types and not all(issubclass(kind, Tensor) for kind in types):
+            return NotImplemented  # a wrapper of tensors goes first, so that its own calls are seen
         self.calls += 1
         if self.calls == _IDLE_CALLS:
             switch.review(_IDLE_STEPS)
@@ -258,6 +262,10 @@ def _detour() -> list[Undo]:
         if _is_innermost():
             _turn_if_wanted()
 
+    def edge(cls: Any, node: Any, *args: Any, **kwargs: Any) -> Any:
+        return new_edge(cls, resolved(node), *args, **kwargs)
+
+    new_edge, node_for = graph.GradientEdge.__new__, graph._get_grad_fn_or_grad_acc
     run_backward: Any = Tensor.backward
     run_script = torch.jit.ScriptFunction.__call__
     return [
@@ -271,6 +279,8 @@ def _detour() -> list[Undo]:
         _replace(Tensor, "as_subclass", as_subclass),
         _replace(Tensor, "_make_subclass", staticmethod(make_subclass)),
         _replace(Tensor, "__new__", staticmethod(new)),
+        _replace(graph.GradientEdge, "__new__", staticmethod(edge)),
+        _replace(graph, "_get_grad_fn_or_grad_acc", lambda tensor: resolved(node_for(tensor))),
     ]
 
 

@@ -80,6 +80,19 @@ def test_linear_least_squares_with_a_mean_for_each_term(rows, unit):
     assert_close(w.detach().numpy(), expected, rtol=0, atol=1e-7)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "unit"), [(torch.float32, 1e15), (torch.float32, 1e25), (torch.float64, 1e100)]
+)
+def test_steps_after_the_minimum_in_huge_units(dtype, unit):
+    for seed in range(4):
+        torch.manual_seed(seed)
+        a, b = torch.randn(20, 3, dtype=dtype), torch.randn(20, dtype=dtype)
+        optimiser = GaussNewton([w := torch.zeros(3, dtype=dtype, requires_grad=True)])
+        for _ in range(8):
+            optimiser.step(lambda: unit * (a @ w - b))  # noqa: B023
+        assert_close(w.detach(), a.pinverse() @ b, rtol=0, atol=1e-3)
+
+
 def test_an_ill_conditioned_fit_goes_past_the_rounding_of_the_normal_equations():
     x = torch.linspace(0, 1, 200, dtype=torch.float64)
     powers, w = x[:, None] ** torch.arange(80), torch.zeros(80, dtype=x.dtype, requires_grad=True)

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from sigmatower.torch import derivatives
+from sigmatower.torch import derivatives, laplacian
 from sigmatower.torch.optim import jacobian, sites, weight_jacobian
 from sigmatower.torch.optim.residuals import Weights
-from tests.torch.optim.closures import DX, FAST, GENERAL, Case, by_rows
+from tests.torch.optim.closures import DX, FAST, GENERAL, Case, by_rows, mlp
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +37,23 @@ def test_the_fast_route(name, log):
     case = Case(points=70)
     check(lambda: FAST[name](case), case.parameters())
     assert not log.messages
+
+
+@pytest.mark.parametrize(
+    ("dtype", "unit"),
+    [
+        (torch.float32, 1e-25),
+        (torch.float32, 1e20),
+        (torch.float64, 1e-170),
+        (torch.float64, 1e160),
+    ],
+)
+def test_rows_out_of_order_in_units_whose_squares_are_out_of_range(dtype, unit):
+    torch.manual_seed(0)
+    net, x = mlp(2, 5, 1).to(dtype), torch.rand(19, 2, dtype=dtype)
+    check(lambda: laplacian(net, x), net.parameters(), 1e-5)  # its later checks are shorter
+    check(lambda: unit * laplacian(net, x).flip(0), net.parameters(), 1e-5)
+    check(lambda: unit * net(x).flip(0), net.parameters(), 1e-5)
 
 
 @pytest.mark.parametrize("name", FAST)

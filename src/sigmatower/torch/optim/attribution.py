@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from sigmatower.torch.optim.residuals import backward
+from sigmatower.torch.optim.residuals import backward, norm
 from sigmatower.torch.optim.sites import Site
 
 # Each split makes four groups, so three of them part eight outputs that are laid end to end or
@@ -58,7 +58,7 @@ def confirm(residual: Tensor, guessed: Sequence[Share], seed: Tensor, tolerance:
     sites = [share.site for share in guessed]
     for share, scaled in zip(guessed, _cotangents(residual, sites, seed), strict=True):
         expected = _sizes(share.site, share.cotangents) * seed
-        if not (_sizes(share.site, scaled) - expected).norm() <= tolerance * expected.norm():
+        if not norm(_sizes(share.site, scaled) - expected) <= tolerance * norm(expected):
             return False
     return True
 

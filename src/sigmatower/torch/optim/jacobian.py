@@ -17,7 +17,7 @@ from torch import Tensor
 from sigmatower.kernels.chain import Chain
 from sigmatower.torch.optim.assembly import assemble
 from sigmatower.torch.optim.attribution import Share, attribute, confirm, guess, random_seed
-from sigmatower.torch.optim.residuals import Closure, Weights, evaluate
+from sigmatower.torch.optim.residuals import Closure, Weights, evaluate, norm
 from sigmatower.torch.optim.sites import find_sites
 
 _log = logging.getLogger("sigmatower")
@@ -79,8 +79,8 @@ class Jacobian:
         @functools.cache
         def floor() -> float:
             """What cancels to rounding, as a periodic pair can, is judged beside the others."""
-            norms = (part.expected(own).norm().nan_to_num(0, 0) for part, _, own in pieces)
-            return 1e-2 * sum(map(float, norms))
+            norms = (norm(part.expected(own)) for part, _, own in pieces)
+            return 1e-2 * sum(filter(math.isfinite, norms))
 
         for part, block, own in pieces:
             part.fill(block, own, floor)
@@ -132,13 +132,13 @@ class _Part:
         if self._trusted:
             return
         expected, v = self.expected(rows), (self.seed[rows] - 1.5).to(out.dtype)
-        size = float(expected.norm())
+        size = norm(expected)
         if not math.isfinite(size) and not expected.isfinite().all():
             out.zero_()[~expected.isfinite()] = math.nan
             return
 
         def misfit() -> float:
-            return float((out @ v - expected).norm()) / self._tolerance
+            return norm(out @ v - expected) / self._tolerance
 
         if self._guess is not None:
             if misfit() <= size:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sigmatower.torch.optim.ranks import Ranks
-from sigmatower.torch.optim.residuals import Closure, Weights, evaluate
+from sigmatower.torch.optim.residuals import Closure, Weights, evaluate, norm
 
 
 class Objective:
@@ -61,8 +61,8 @@ class Objective:
             if r.requires_grad:
                 gradient += weights.flatten(weights.backward(r, 2 * factor**2 * r.detach()))
         eps = max(torch.finfo(x.dtype).eps for x in (*self.residuals.values(), *weights.params))
-        slope, length = float(self.ranks.sum(gradient).norm()), eps**0.5 * (1 + float(start.norm()))
-        if (fall := slope * length) > 1000 * eps * self.loss:
+        slope, length = norm(self.ranks.sum(gradient)), eps**0.5 * (1 + norm(start))
+        if 1000 * eps * self.loss < (fall := slope * length) < math.inf:
             down, up = (
                 self.at(start + s * length / slope * gradient)[1] - self.loss for s in (-1, 1)
             )

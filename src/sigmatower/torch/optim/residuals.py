@@ -1,6 +1,7 @@
 """What the user hands over: a closure's residuals, and the parameters as one vector."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -55,6 +56,14 @@ def backward(output: Any, inputs: Sequence[Any], seed: Tensor) -> Sequence[Tenso
             "each call, and must not call backward()."
         )
         raise
+
+
+def norm(vector: Tensor) -> float:
+    """Even where the squares overflow or vanish, which would let any comparison pass."""
+    if 1e-15 < (found := float(vector.norm())) < math.inf or not vector.numel():
+        return found
+    largest = float(vector.abs().max())
+    return largest * float((vector / largest).norm()) if 0 < largest < math.inf else largest
 
 
 class Weights:

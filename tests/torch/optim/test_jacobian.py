@@ -182,6 +182,13 @@ def test_some_of_the_parameters_and_mixed_dtypes():
     check(lambda: case.burgers() * case.flow(case.x.float()), params, 1e-6)
 
 
+def test_a_computed_tensor_is_refused_as_a_parameter():
+    case = Case(points=30)
+    gain = 2 * case.beta
+    with pytest.raises(ValueError, match="must be leaves"):
+        weight_jacobian(lambda: gain * case.net(case.x), [*case.net.parameters(), gain])
+
+
 def test_nothing_of_the_users_is_touched():
     case = Case()
     state = torch.get_rng_state()

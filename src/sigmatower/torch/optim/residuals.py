@@ -78,6 +78,11 @@ class Weights:
                 raise TypeError(
                     f"params must hold tensors, as net.parameters() does; got {type(p).__name__}"
                 )
+            if not p.is_leaf:
+                raise ValueError(
+                    "params must be leaves of autograd's graph, and one is computed from other "
+                    "tensors; pass those, or make it with .detach().requires_grad_()"
+                )
         self.params = [p for p in dict.fromkeys(params) if p.requires_grad]
         if not self.params:
             raise ValueError("none of the parameters requires a gradient")

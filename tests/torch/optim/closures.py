@@ -188,6 +188,13 @@ def the_weights_themselves(c):
 
 
 @general
+def sparse_matrices(c):
+    u, eye = c.flow(c.border[:9]), torch.eye(9, dtype=c.x.dtype)
+    stencil, features = (eye.roll(1, 0) - eye).to_sparse(), eye[:, :3].to_sparse()
+    return [stencil @ u, (c.beta * stencil) @ u, features @ c.square]
+
+
+@general
 def complex_values(c):
     return torch.view_as_real(c.net(c.x) * (c.beta * 1j + 1))
 

@@ -90,7 +90,7 @@ def _split(
 
 def _or_zeros(cotangent: Tensor | None, edge: Any) -> Tensor:
     if cotangent is not None:
-        return cotangent
+        return cotangent.to_dense()
     like = edge.node._input_metadata[edge.output_nr]
     return torch.zeros(like.shape, dtype=like.dtype, device=like.device)
 

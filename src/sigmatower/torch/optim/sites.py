@@ -162,9 +162,10 @@ class _Product(Site):
     ) -> None:
         node, (gradient,) = self.node, cotangents
         if self.left:
-            x = node._saved_mat2
+            x = node._saved_mat2.to_dense()
         else:
-            x, gradient = (node._saved_mat1 if self.has_bias else node._saved_self).T, gradient.T
+            x = (node._saved_mat1 if self.has_bias else node._saved_self).to_dense().T
+            gradient = gradient.T
         x, gradient = x[:, rows].contiguous(), gradient[:, rows].contiguous() * scale
         a, b = (gradient, x) if self.left != self.shared[self.weight].transposed else (x, gradient)
         alpha = node._saved_alpha if self.has_bias else 1
@@ -193,7 +194,7 @@ class _Broadcast(Site):
         # It is autograd's engine that sums over a broadcast, so the bare node gives the terms.
         (terms,) = cotangents
         if self.node.name() != "ExpandBackward0":
-            terms = self.node(terms)[self.index]
+            terms = self.node(terms)[self.index].to_dense()
         out[self.index].addcmul_(self._by_row(terms)[rows].T, scale)
 
 

@@ -317,6 +317,16 @@ def test_points_drawn_in_the_closure_are_the_same_within_a_step():
     assert len(seen) > 3 == len(torch.stack(seen).unique(dim=0))
 
 
+@pytest.mark.parametrize("max_memory", [2**30, 16 * 3 * 13], ids=["whole", "tiles"])
+def test_a_closure_may_draw_its_points_in_place(max_memory):
+    x, w = torch.empty(40, 3).double(), torch.zeros(3).double().requires_grad_()
+    optimiser = GaussNewton([w], max_memory=max_memory)
+    for _ in range(10):  # the last steps are at the minimum
+        torch.manual_seed(0)
+        optimiser.step(lambda: x.uniform_() @ w - 1)
+    assert_close(w.detach(), x.pinverse().sum(1))
+
+
 def test_groups_frozen_and_unused_parameters():
     problem, unused = Poisson(6, 60), nn.Parameter(torch.ones(2).double())
     frozen = problem.net[0].requires_grad_(False).weight.clone()

@@ -180,6 +180,6 @@ class GaussNewton(torch.optim.Optimizer):
                         scales = _scales(system.sensitivities, objective.weights)
                     return found.weights, _State(max(damping / found.ease, _LEAST_DAMPING), scales)
             damping, growth = damping * growth, growth * 1.25
-        objective.require_true_gradient(start)
+        objective.require_true_gradient()
         # These points have nothing more to give, which says nothing about the next ones.
         return start, _State(min(first, _FIRST_DAMPING), scales)

@@ -86,13 +86,6 @@ class Jacobian:
             part.fill(block, own, floor)
         return out
 
-    def gradient(self, seed: Tensor) -> Tensor:
-        """Jᵀ·seed, without J."""
-        total = seed.new_zeros(self.weights.count)
-        for span, part in self._parts.items():
-            total += part.gradient(seed[span.start : span.stop])
-        return total
-
 
 class _Part:
     """One residual, and the routes to its Jacobian."""

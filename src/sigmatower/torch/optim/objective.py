@@ -24,18 +24,21 @@ class Objective:
             self._generators.append(
                 (lambda state: module.set_rng_state(state, device), module.get_rng_state(device))
             )
-        self.residuals = evaluate(closure)
+        self._start, self.residuals = weights.read(), evaluate(closure)
         counts = torch.tensor([r.numel() for r in self.residuals.values()], device=device)
         self.factors = [max(count, 1) ** -0.5 for count in ranks.sum(counts).tolist()]
         self.residual, self.loss = self._measure(self.residuals)
 
-    def _measure(self, residuals: dict[Any, Tensor]) -> tuple[Tensor, float]:
+    def _vector(self, residuals: dict[Any, Tensor]) -> Tensor:
         parts = zip(self.residuals, self.factors, strict=True)
-        vector = torch.cat([residuals[key].detach().reshape(-1).double() * f for key, f in parts])
+        return torch.cat([residuals[key].reshape(-1).double() * f for key, f in parts])
+
+    def _measure(self, residuals: dict[Any, Tensor]) -> tuple[Tensor, float]:
+        vector = self._vector(residuals).detach()
         return vector, float(self.ranks.sum(vector @ vector))
 
-    def at(self, weights: Tensor) -> tuple[Tensor, float]:
-        """The vector and the loss. What the closure draws from torch, it draws the same again."""
+    def _evaluate(self, weights: Tensor) -> dict[Any, Tensor]:
+        """What the closure draws from torch, it draws the same again."""
         self.weights.write(weights)
         for restore, state in self._generators:
             restore(state)
@@ -46,20 +49,28 @@ class Objective:
             residuals = {key: torch.full_like(r, math.nan) for key, r in self.residuals.items()}
         if _shapes(residuals) != _shapes(self.residuals):
             raise _unrepeatable("shapes")
-        return self._measure(residuals)
+        return residuals
+
+    def at(self, weights: Tensor) -> tuple[Tensor, float]:
+        """The vector and the loss."""
+        return self._measure(self._evaluate(weights))
+
+    def gradient(self, seed: Tensor) -> Tensor:
+        """Jᵀ·seed, from a new graph: a later call may have overwritten what the first one saved."""
+        with torch.enable_grad():
+            product = self._vector(self._evaluate(self._start)) @ seed
+        if not product.requires_grad:
+            return seed.new_zeros(self.weights.count)
+        return self.weights.flatten(self.weights.backward(product, seed.new_ones(()))).double()
 
     def require_repeatable(self) -> None:
-        difference = self.at(self.weights.read())[0] - self.residual
+        difference = self.at(self._start)[0] - self.residual
         if self.ranks.sum(difference @ difference) > 1e-4 * self.loss:
             raise _unrepeatable("values")
 
-    def require_true_gradient(self, start: Tensor) -> None:
+    def require_true_gradient(self) -> None:
         """Raise if the loss is smooth here, and yet does not fall along autograd's gradient."""
-        weights, gradient = self.weights, torch.zeros_like(start)
-        weights.write(start)
-        for r, factor in zip(self.residuals.values(), self.factors, strict=True):
-            if r.requires_grad:
-                gradient += weights.flatten(weights.backward(r, 2 * factor**2 * r.detach()))
+        weights, start, gradient = self.weights, self._start, self.gradient(2 * self.residual)
         eps = max(torch.finfo(x.dtype).eps for x in (*self.residuals.values(), *weights.params))
         slope, length = norm(self.ranks.sum(gradient)), eps**0.5 * (1 + norm(start))
         if 1000 * eps * self.loss < (fall := slope * length) < math.inf:

@@ -139,7 +139,7 @@ class Weights:
         return vector, [vector[place].view(p.shape) for p, place in self.places.items()]
 
     def write(self, vector: Tensor) -> None:
-        """Through `data`, so that a graph made earlier serves again once its weights are back."""
+        """Through `data`, so that a graph from before a step that fails is still of use."""
         staged, pieces = self._staging
         staged.copy_(vector)
         torch._foreach_copy_([p.data for p in self.params], pieces)

@@ -14,7 +14,6 @@ from sigmatower.backends.torch.op import is_plain
 from sigmatower.kernels.cpu import gram
 from sigmatower.torch.optim.jacobian import Jacobian
 from sigmatower.torch.optim.objective import Objective
-from sigmatower.torch.optim.ranks import Ranks
 
 # With fewer rows in a tile, its product would be bound by memory.
 _FEWEST_ROWS = 64
@@ -70,9 +69,10 @@ class System(ABC):
     coordinates, in which zero is no step.
     """
 
-    def __init__(self, jacobian: Jacobian, scales: Tensor, size: int) -> None:
-        self._jacobian, self.size, weights = jacobian, size, jacobian.weights
-        self._scales = scales
+    def __init__(self, objective: Objective, scales: Tensor, size: int) -> None:
+        self._objective, self._scales, self.size = objective, scales, size
+        weights = objective.weights
+        self._jacobian = Jacobian(objective.residuals, weights, objective.factors)
         #: The square of the length of each column of J, without the scales.
         self.sensitivities = torch.zeros_like(scales)
         #: Jᵀ, rotated, if it fits in one tile.
@@ -80,7 +80,6 @@ class System(ABC):
         self._rotation: _Rotation | None = None
         self.gram = weights.zeros((size, size), torch.float64)
         self._factor, self._damping = weights.empty((size, size), torch.float64), 0.0
-        self._start = weights.read()
 
     def _tile(self, rows: range) -> Tensor:
         return self._jacobian.transposed(rows).double().mul_(self._scales[:, None])
@@ -96,8 +95,7 @@ class System(ABC):
 
     def _gradient(self, seed: Tensor) -> Tensor:
         """Jᵀ·seed, when J is not held."""
-        self._jacobian.weights.write(self._start)  # the graph's saved weights are the live ones
-        return self._jacobian.gradient(seed) * self._scales
+        return self._objective.gradient(seed) * self._scales
 
     def factorise(self, damping: float) -> bool:
         """False if rounding has left the damped matrix indefinite."""
@@ -129,10 +127,10 @@ class System(ABC):
 
 class _InWeights(System):
     def __init__(
-        self, jacobian: Jacobian, scales: Tensor, tiles: list[range], rotate: bool, ranks: Ranks
+        self, objective: Objective, scales: Tensor, tiles: list[range], rotate: bool
     ) -> None:
-        super().__init__(jacobian, scales, jacobian.weights.count)
-        self._ranks = ranks
+        super().__init__(objective, scales, objective.weights.count)
+        self._ranks = ranks = objective.ranks
         for rows in tiles:
             tile = self._measured(self._tile(rows))
             if rotate:
@@ -156,9 +154,9 @@ class _InRows(System):
     """The step is Jᵀy, where r + λ·y = 0."""
 
     def __init__(
-        self, jacobian: Jacobian, scales: Tensor, tiles: list[range], rotate: bool
+        self, objective: Objective, scales: Tensor, tiles: list[range], rotate: bool
     ) -> None:
-        super().__init__(jacobian, scales, jacobian.rows)
+        super().__init__(objective, scales, len(objective.residual))
         for i, rows in enumerate(tiles):
             tile, strip = self._measured(self._tile(rows)).T, self.gram[rows.start : rows.stop]
             if rotate and len(tiles) == 1:  # a rotation mixes all the rows
@@ -192,7 +190,4 @@ def linearise(objective: Objective, scales: Tensor, memory: float, rotate: bool)
         )
     length = max(1, int(min((memory - square) / per_row, len(rows))))
     tiles = [rows[start : start + length] for start in rows[::length]] or [rows]
-    jacobian = Jacobian(objective.residuals, objective.weights, objective.factors)
-    if size < weights:
-        return _InRows(jacobian, scales, tiles, rotate)
-    return _InWeights(jacobian, scales, tiles, rotate, objective.ranks)
+    return (_InRows if size < weights else _InWeights)(objective, scales, tiles, rotate)

@@ -4,6 +4,7 @@ import io
 import itertools
 import math
 import weakref
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -220,6 +221,19 @@ def test_an_interrupted_step_changes_nothing(error, call):
     assert torch.equal(problem.weights, before)
     optimiser.step(closure)
     assert torch.equal(problem.weights, Poisson(6, 60).train(1).weights)
+
+
+def test_a_step_that_is_interrupted_at_its_end_changes_nothing(monkeypatch):
+    problem = Poisson(6, 60)
+    optimiser = GaussNewton(problem.net.parameters())
+    optimiser.step(problem)
+    before = problem.weights, copy.deepcopy(optimiser.state_dict())
+    monkeypatch.setattr(
+        torch.autograd.graph, "increment_version", Mock(side_effect=KeyboardInterrupt)
+    )
+    with pytest.raises(KeyboardInterrupt):
+        optimiser.step(problem)
+    assert_close((problem.weights, optimiser.state_dict()), before, rtol=0, atol=0)
 
 
 def test_a_trial_that_is_nan_is_not_taken():

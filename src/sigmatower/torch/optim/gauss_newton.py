@@ -5,6 +5,7 @@ and factorising JᵀJ costs far more than a forward pass, so each factor is used
 bring the step back to the floor. Anderson's mixing of the corrections makes them converge.
 """
 
+import copy
 import math
 from typing import NamedTuple
 
@@ -144,15 +145,18 @@ class GaussNewton(torch.optim.Optimizer):
             weights.write(start)
             objective = Objective(closure, weights, ranks)
             found, after = self._descend(objective, start, before)
+            loss, state = start.new_tensor(objective.loss), copy.copy(self.state)
+            state[params[0]] = state[params[0]] | {"damping": after.damping}
+            for p, place in weights.places.items():
+                scale = after.scales[place].view(p.shape).to(p.dtype, copy=True)
+                state[p] = state[p] | {"scale": scale}
             weights.write(found)
+            torch.autograd.graph.increment_version(weights.params)
         except BaseException:
             weights.write(start)
             raise
-        self.state[params[0]]["damping"] = after.damping
-        for p, place in weights.places.items():
-            self.state[p]["scale"] = after.scales[place].view(p.shape).to(p.dtype, copy=True)
-        torch.autograd.graph.increment_version(weights.params)
-        return start.new_tensor(objective.loss)
+        self.state = state  # at one stroke, so that Ctrl-C cannot part it from the weights
+        return loss
 
     def _descend(self, objective: Objective, start: Tensor, state: _State) -> tuple[Tensor, _State]:
         """The next weights, and the next state."""

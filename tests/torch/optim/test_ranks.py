@@ -49,6 +49,9 @@ def step_beside_one_process():
             assert_close(list(net.parameters()), list(alone.parameters()), rtol=0, atol=1e-7)
     with pytest.raises(FloatingPointError):  # on both ranks, so neither waits for ever
         optimisers[1].step(lambda: nets[1](x) / rank)
+    with pytest.raises(TypeError, match="own process_group cannot be copied"):
+        copy.deepcopy(optimisers[0])
+    copy.deepcopy(GaussNewton(alone.parameters(), process_group=dist.group.WORLD))
     print(f"rank {rank} agrees")
 
 

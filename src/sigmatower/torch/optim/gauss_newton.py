@@ -7,7 +7,7 @@ bring the step back to the floor. Anderson's mixing of the corrections makes the
 
 import copy
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -118,6 +118,14 @@ class GaussNewton(torch.optim.Optimizer):
             raise ValueError(f"max_memory must be a positive number of bytes, got {max_memory}")
         super().__init__(params, {"max_memory": max_memory})
         self._process_group = process_group
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._process_group is not None and self._process_group is not dist.group.WORLD:
+            raise TypeError(
+                "a GaussNewton with its own process_group cannot be copied or pickled, since the "
+                "copy would step with all the ranks; use state_dict() and load_state_dict()"
+            )
+        return super().__getstate__()
 
     @torch.no_grad()
     def step(self, closure: Closure | None = None) -> Tensor:  # type: ignore[override]

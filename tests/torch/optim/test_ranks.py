@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -47,6 +48,10 @@ def step_beside_one_process():
         for net, loss in zip(nets[1:], losses[1:], strict=True):
             assert_close(loss, losses[0], rtol=1e-6, atol=0)
             assert_close(list(net.parameters()), list(alone.parameters()), rtol=0, atol=1e-7)
+    closure = Mock(side_effect=lambda: nets[1](x[: 100 - 90 * rank]))  # only one rank needs tiles
+    GaussNewton(nets[1].parameters(), max_memory=16 * 65 * (65 + 64)).step(closure)
+    dist.all_reduce(calls := torch.tensor(closure.call_count))
+    assert calls == 2 * closure.call_count
     with pytest.raises(FloatingPointError):  # on both ranks, so neither waits for ever
         optimisers[1].step(lambda: nets[1](x) / rank)
     with pytest.raises(TypeError, match="own process_group cannot be copied"):

@@ -137,7 +137,8 @@ class _InWeights(System):
                 self._rotation = self._rotation or _Rotation(ranks.sum(_sketch(tile)))
                 self._rotation.apply(tile)
             _add_square(self.gram, tile)
-        self._whole = tile if len(tiles) == 1 else None
+        # Tiles call the closure more often, and it may communicate, so all the ranks do alike.
+        self._whole = None if ranks.sum(scales.new_tensor(len(tiles) - 1)) else tile
         ranks.sum(self.gram)
         ranks.sum(self.sensitivities)
 

@@ -68,6 +68,42 @@ def test_float32():
     assert problem.weights.dtype == torch.float32 and problem.error() < 5e-5
 
 
+@pytest.mark.parametrize("unit", [1e-12, 1e-3, 1e6, 2e11])
+def test_a_coefficient_in_physical_units(unit):
+    torch.manual_seed(0)
+    net, x = mlp(1, 12, 1).double(), torch.rand(100, 1, dtype=torch.float64)
+    k, u = x.new_tensor(unit).requires_grad_(), (3 * x).sin()
+    optimiser = GaussNewton([*net.parameters(), k])
+    for _ in range(40):
+        optimiser.step(lambda: [k / unit * laplacian(net, x) + 18 * u, net(x) - u])
+    assert k.item() / unit == pytest.approx(2, rel=1e-6)
+
+
+def test_coefficients_of_one_tensor_in_different_units():
+    t = torch.linspace(0, 1, 50, dtype=torch.float64)
+    optimiser = GaussNewton([w := t.new_tensor([1e12, 1e-12]).requires_grad_()])
+    for _ in range(15):
+        optimiser.step(lambda: w[0] * (-1e12 * w[1] * t).exp() - 2e12 * (-3 * t).exp())
+    assert w.tolist() == pytest.approx([2e12, 3e-12], rel=1e-9, abs=0)
+
+
+def test_a_last_layer_that_starts_tiny_grows():
+    torch.manual_seed(0)
+    net, x = mlp(1, 12, 1).double(), torch.rand(100, 1, dtype=torch.float64)
+    for p in net[-1].parameters():
+        p.data *= 1e-8
+    optimiser = GaussNewton(net.parameters())
+    for _ in range(30):
+        optimiser.step(lambda: net(x) - (3 * x).cos())
+    assert (net(x) - (3 * x).cos()).abs().max() < 1e-6
+
+
+@pytest.mark.parametrize("option", ["lr", "weight_decay"])
+def test_an_option_that_would_be_ignored_is_refused(option):
+    with pytest.raises(ValueError, match=f"has no {option}"):
+        GaussNewton([{"params": mlp(1, 2, 1).parameters(), option: 0.1}])
+
+
 @pytest.mark.parametrize("rows", [60, 6])
 @pytest.mark.parametrize("unit", [1e-20, 1, 1e20])
 def test_linear_least_squares_with_a_mean_for_each_term(rows, unit):

@@ -31,12 +31,16 @@ _USUAL_TRIALS, _MOST_TRIALS, _EASE = 6, 16, 4
 _SETTLED = 0.3
 # J is out of date by the end of a step, so a whole correction tends to overshoot.
 _RELAXATION = 0.7
+# A coefficient whose own unit is within this factor of 1 needs none.
+_ORDINARY = 30
 
 
 class _State(NamedTuple):
     #: None before the first step.
     damping: float | None
     scales: Tensor
+    #: Fixed at the first step, from the user's own guesses.
+    units: Tensor
 
 
 class _Found(NamedTuple):
@@ -78,14 +82,31 @@ def _search(objective: Objective, system: System, start: Tensor) -> _Found:
     return best
 
 
-def _scales(sensitivities: Tensor, weights: Weights) -> Tensor:
+def _units(sensitivities: Tensor, weights: Weights, values: Tensor) -> Tensor:
+    """1, except for a coefficient such as a modulus in pascals, which would otherwise never move.
+
+    Its value and the length of its column of J must both point to another unit. A layer's matrix
+    gets none, since one that starts tiny must be free to grow.
+    """
+    lengths, sizes = sensitivities.sqrt(), values.double().abs()
+    effects = lengths * sizes
+    balanced = effects.where(effects > 0, math.nan).nanmedian() / lengths
+    units = sizes.clamp(balanced.clamp(max=1), balanced.clamp(min=1))
+    loose = weights.flatten(
+        torch.full_like(p, p.ndim < 2 or p.numel() == 1) for p in weights.params
+    )
+    return units.where((loose * effects > 0) & (units.log().abs() > math.log(_ORDINARY)), 1)
+
+
+def _scales(sensitivities: Tensor, units: Tensor, weights: Weights) -> Tensor:
     """How far each weight may move, beside the others, before the residuals bend.
 
     On smooth problems the power -1/4 saves about a fifth of the work. Marquardt's scaling, the
     power -1/2 of the sensitivities, costs more than no scaling.
     """
     sizes = weights.flatten(torch.full_like(p, p.numel()) for p in weights.params)
-    return ((sensitivities / sensitivities.mean() + 1e-3) * sizes) ** -0.25
+    sensitivities = sensitivities * units**2
+    return units * ((sensitivities / sensitivities.mean() + 1e-3) * sizes) ** -0.25
 
 
 class GaussNewton(torch.optim.Optimizer):
@@ -119,6 +140,14 @@ class GaussNewton(torch.optim.Optimizer):
         super().__init__(params, {"max_memory": max_memory})
         self._process_group = process_group
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if ignored := {"lr", "weight_decay"}.intersection(param_group):
+            raise ValueError(
+                f"GaussNewton has no {min(ignored)}. It chooses the length of each step itself; to "
+                "keep weights small, return a multiple of them as one more residual"
+            )
+        super().add_param_group(param_group)
+
     def __getstate__(self) -> dict[str, Any]:
         if self._process_group is not None and self._process_group is not dist.group.WORLD:
             raise TypeError(
@@ -142,12 +171,13 @@ class GaussNewton(torch.optim.Optimizer):
                 f"GaussNewton solves in float64, which the device {weights.device.type!r} lacks; "
                 "move the network to the CPU"
             )
-        before = _State(
-            self.state.get(params[0], {}).get("damping"),
+        scales, units = (
             weights.flatten(
-                self.state.get(p, {}).get("scale", torch.ones_like(p)) for p in weights.params
-            ),
+                self.state.get(p, {}).get(key, torch.ones_like(p)) for p in weights.params
+            ).double()
+            for key in ("scale", "unit")
         )
+        before = _State(self.state.get(params[0], {}).get("damping"), scales, units)
         start = ranks.agree(weights.read())
         try:
             weights.write(start)
@@ -156,8 +186,10 @@ class GaussNewton(torch.optim.Optimizer):
             loss, state = start.new_tensor(objective.loss), copy.copy(self.state)
             state[params[0]] = state[params[0]] | {"damping": after.damping}
             for p, place in weights.places.items():
-                scale = after.scales[place].view(p.shape).to(p.dtype, copy=True)
-                state[p] = state[p] | {"scale": scale}
+                state[p] = state[p] | {
+                    key: vector[place].view(p.shape).to(p.dtype, copy=True)
+                    for key, vector in (("scale", after.scales), ("unit", after.units))
+                }
             weights.write(found)
             torch.autograd.graph.increment_version(weights.params)
         except BaseException:
@@ -173,8 +205,13 @@ class GaussNewton(torch.optim.Optimizer):
             where = f"residual {names[0]!r}" if names else "the loss"
             raise FloatingPointError(f"{where} is NaN or infinite at the current weights")
         first = damping = state.damping or _FIRST_DAMPING
-        scales, memory = state.scales.double(), self.param_groups[0]["max_memory"]
+        scales, units, memory = state.scales, state.units, self.param_groups[0]["max_memory"]
         system = linearise(objective, scales, memory, damping < _ROTATED)
+        if state.damping is None:
+            scales = units = _units(system.sensitivities, objective.weights, start)
+            if (units != 1).any():
+                del system  # two might not fit in memory
+                system = linearise(objective, scales, memory, rotate=False)
         trace = float(system.gram.trace())
         if not math.isfinite(trace):
             raise FloatingPointError(
@@ -189,9 +226,10 @@ class GaussNewton(torch.optim.Optimizer):
                 found = _search(objective, system, start)
                 if found.loss < objective.loss:
                     if found.curved:  # a linear problem keeps its solution of least norm
-                        scales = _scales(system.sensitivities, objective.weights)
-                    return found.weights, _State(max(damping / found.ease, _LEAST_DAMPING), scales)
+                        scales = _scales(system.sensitivities, units, objective.weights)
+                    damping = max(damping / found.ease, _LEAST_DAMPING)
+                    return found.weights, _State(damping, scales, units)
             damping, growth = damping * growth, growth * 1.25
         objective.require_true_gradient()
         # These points have nothing more to give, which says nothing about the next ones.
-        return start, _State(min(first, _FIRST_DAMPING), scales)
+        return start, _State(min(first, _FIRST_DAMPING), scales, units)

@@ -5,6 +5,7 @@ import gc
 import io
 import pickle
 import threading
+import warnings
 import weakref
 
 import pytest
@@ -224,6 +225,21 @@ def constant_slopes_have_no_grad_fn():
     net, x = mlp(), points()
     outputs = 2 * x, x**2, net(x), net(x.sign()), net[0](x), net[0].requires_grad_(False)(x)
     return [d(u, x).grad_fn is None for u in outputs]
+
+
+@program
+def lazy_layers():
+    first, last = nn.LazyLinear(4, dtype=torch.float64), nn.LazyLinear(1, dtype=torch.float64)
+    x = points()
+    return trained(d(last(first(x).tanh()), x).square().mean(), first, last, x)
+
+
+@program
+def nested_and_sparse_tensors():
+    with warnings.catch_warnings(action="ignore"):  # that nested tensors are a prototype
+        x = torch.nested.nested_tensor([torch.rand(3, 2), torch.rand(4, 2)], requires_grad=True)
+    y = torch.rand(4, 2).to_sparse().requires_grad_()
+    return d((x * x).to_padded_tensor(0), x).unbind(), d((y * y).to_dense(), y).to_dense()
 
 
 @program

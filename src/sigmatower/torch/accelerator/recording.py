@@ -69,10 +69,11 @@ def is_recordable() -> bool:
 
 
 def _are_points(tensor: Tensor, always: bool) -> bool:
+    # A lazy module's weight has no shape, and nor has a nested tensor.
+    if isinstance(tensor, Parameter) or tensor.is_nested or not tensor.is_floating_point():
+        return False
     shape = tensor.shape
     if not shape or (not always and (never_pays(tensor) or verdicts.is_declined(shape))):
-        return False
-    if isinstance(tensor, Parameter) or not tensor.is_floating_point():
         return False
     todo = [tensor.grad_fn]
     for _ in range(_FARTHEST_LEAF):

@@ -243,6 +243,24 @@ def nested_and_sparse_tensors():
 
 
 @program
+def a_custom_function_returns_a_derivative():
+    net, x = mlp(), points()
+
+    class Force(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, z):
+            with torch.enable_grad():
+                z = z.detach().requires_grad_()
+                return d(net(z), z, create_graph=False)
+
+        @staticmethod
+        def backward(ctx, seed):
+            return 3 * seed
+
+    return trained((x * Force.apply(x)).sum(), x)
+
+
+@program
 def running_statistics():
     norms = nn.BatchNorm1d(3), nn.InstanceNorm1d(3, track_running_stats=True)
     net, x = nn.Sequential(nn.Conv1d(2, 3, 1), *norms).double(), points(4, 2, 5)

@@ -83,7 +83,7 @@ def _deferred(
 ) -> tuple[Tensor | None, ...]:
     seeds = _seeds(outputs, options["grad_outputs"])
     if options["is_grads_batched"] or not options["only_inputs"] or not is_recordable():
-        raise Refusal("it is batched, or under autocast, a transform or a checkpoint")
+        raise Refusal("it is batched, or under autocast, a transform, a checkpoint or a Function")
     kind = result_class([*outputs, *inputs])
     if not kind or not result_class([seed for seed in seeds if seed is not None]):
         raise Refusal("a tensor subclass has its own __torch_function__")

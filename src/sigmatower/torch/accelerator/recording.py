@@ -61,6 +61,8 @@ def is_recordable() -> bool:
     """Whether torch is in the state in which `as_recorded` replays."""
     return (
         torch.is_grad_enabled()
+        # Off in a custom Function, whose results are given a node that computing them would drop.
+        and torch._C._is_fwd_grad_enabled()
         and is_plain(())
         and not torch.is_inference_mode_enabled()
         and not torch._C._is_any_autocast_enabled()

@@ -150,6 +150,22 @@ def test_an_update_is_not_recorded_but_its_closure_is():
         assert is_recording()
 
 
+def test_an_optimiser_may_do_anything_with_its_closure():
+    class Lender(torch.optim.SGD):
+        def step(self, closure, use):
+            return use(closure)
+
+    net = mlp()
+    lend = Lender(net.parameters()).step
+    with accelerate(always=True):
+        assert lend(lambda a, b: (a, b, is_recording()), lambda f: f(1, b=2)) == (1, 2, True)
+        assert lend(net, lambda f: f is net and is_recording())
+        kept = lend(is_recording, lambda f: f)
+        assert kept()
+        assert is_recording()
+    assert not kept()
+
+
 @pytest.mark.parametrize(
     ("shape", "order", "reason"),
     [((50, 2), 2, "fewer than 256 numbers"), ((300, 2), 1, "faster"), ((8000, 2), 2, None)],

@@ -8,6 +8,7 @@ still watched then, and a derivative that could gain brings it back.
 import functools
 import threading
 from collections.abc import Callable
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -181,21 +182,26 @@ def _turn_if_wanted(*_: Any) -> None:
 def _before_update(optimizer: Any, args: Any, kwargs: Any) -> Any:
     if not (switch.is_wanted or switch._is_on) or not _is_safe():
         return None
+    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+    if not isinstance(closure, FunctionType | MethodType | functools.partial):
+        # Nothing can stand in for another callable, such as a module, so all its step is recorded.
+        switch.turn(switch.is_wanted and callable(closure))
+        return None
     switch.turn(False)
 
-    def recorded(closure: Any) -> Any:
-        def run() -> Any:
-            switch.turn(switch.is_wanted)
-            try:
-                return closure()
-            finally:
-                switch.turn(False)
-
-        return run if callable(closure) else closure
+    @functools.wraps(closure)
+    def recorded(*args: Any, **kwargs: Any) -> Any:
+        if switch._is_on or not _is_safe():  # the optimiser has kept it for later
+            return closure(*args, **kwargs)
+        switch.turn(switch.is_wanted)
+        try:
+            return closure(*args, **kwargs)
+        finally:
+            switch.turn(False)
 
     if "closure" in kwargs:
-        return args, kwargs | {"closure": recorded(kwargs["closure"])}
-    return (args[0], *map(recorded, args[1:2]), *args[2:]), kwargs
+        return args, kwargs | {"closure": recorded}
+    return (args[0], recorded, *args[2:]), kwargs
 
 
 def _after_update(optimizer: Any, args: Any, kwargs: Any) -> None:

@@ -261,6 +261,14 @@ def a_custom_function_returns_a_derivative():
 
 
 @program
+def rows_of_a_jacobian_in_weights():
+    net, x = mlp(), points()
+    u = net(x)
+    seeds, weights = torch.eye(12, dtype=torch.float64), list(net.parameters())
+    return grad(d(u, x)[:, 0], weights, seeds, is_grads_batched=True, allow_unused=True), u
+
+
+@program
 def running_statistics():
     norms = nn.BatchNorm1d(3), nn.InstanceNorm1d(3, track_running_stats=True)
     net, x = nn.Sequential(nn.Conv1d(2, 3, 1), *norms).double(), points(4, 2, 5)

@@ -61,41 +61,47 @@ def corrected(results: Sequence[Tensor], inputs: Sequence[Tensor], reach: Reach)
     }
     if any(map(_any_hook, leaves.values())):
         raise LookupError("a weight that only some of its results depend on has a hook")
-    #: The last backward pass in which autograd would have reached each of the doubtful inputs.
-    tasks: dict[int, int] = {}
+    doubts = _Doubts(leaves)
     for result, wanted in zip(found, reach, strict=True):
-        if result.grad_fn is not None and (own := wanted & doubtful):
-            result.grad_fn.register_prehook(functools.partial(_note, tasks, own, result.output_nr))
+        if result.grad_fn is not None and doubtful:
+            result.grad_fn.register_prehook(functools.partial(doubts.note, wanted, result.output_nr))
     for function, slots in surplus.items():
-        function.register_hook(functools.partial(_drop, tasks, slots, leaves))
+        function.register_hook(functools.partial(doubts.drop, slots))
     return found
 
 
-def _note(tasks: dict[int, int], own: set[int], place: int, seeds: Sequence[Any]) -> None:
-    if seeds[place] is not None:
-        tasks.update(dict.fromkeys(own, torch._C._current_graph_task_id()))
+class _Doubts:
+    """Hooks for the inputs that only some results should reach, with the leaves behind each."""
+
+    def __init__(self, leaves: dict[int, list[Tensor]]) -> None:
+        self._leaves = leaves
+        #: The last backward pass in which autograd would have reached each input.
+        self._tasks: dict[int, int] = {}
+        #: The first that made a graph, by which later gradients arrive without passing the results.
+        self._first_graph: int | None = None
+
+    def note(self, wanted: set[int], place: int, seeds: Sequence[Any]) -> None:
+        task = torch._C._current_graph_task_id()
+        if self._first_graph is None and torch.is_grad_enabled():
+            self._first_graph = task
+        if seeds[place] is not None:
+            self._tasks.update(dict.fromkeys(wanted, task))
+
+    def drop(self, slots: dict[int, int], gradients: Any, _: Any) -> Any:
+        """A hook that came after the pass is given zeros, since None would make it raise."""
+        task, kept = torch._C._current_graph_task_id(), list(gradients)
+        for slot, i in slots.items():
+            if self._tasks.get(i) == task or kept[slot] is None or _any_hook(self._leaves[i]):
+                continue
+            is_direct = self._first_graph in (None, task)
+            if is_direct or (is_plain([kept[slot]], True) and not kept[slot].any()):
+                kept[slot] = None
+        return tuple(kept)
 
 
 def _any_hook(leaves: Sequence[Tensor]) -> bool:
     with torch._C.DisableTorchFunction():
         return any(x._backward_hooks or x._post_accumulate_grad_hooks for x in leaves)
-
-
-def _drop(
-    tasks: dict[int, int],
-    slots: dict[int, int],
-    leaves: dict[int, list[Tensor]],
-    gradients: Any,
-    _: Any,
-) -> Any:
-    """A hook that came after the pass is given zeros, since None would make it raise."""
-    task, kept = torch._C._current_graph_task_id(), list(gradients)
-    for slot, i in slots.items():
-        # A gradient of a gradient arrives without passing the results.
-        is_idle = tasks.get(i) != task and kept[slot] is not None and is_plain([kept[slot]], True)
-        if is_idle and not kept[slot].any() and not _any_hook(leaves[i]):
-            kept[slot] = None
-    return tuple(kept)
 
 
 def _edges(inputs: Sequence[Tensor]) -> dict[Any, int]:

@@ -269,6 +269,13 @@ def rows_of_a_jacobian_in_weights():
 
 
 @program
+def split_at_places_in_a_tensor():
+    net, x = mlp(), points()
+    parts = d(net(x), x).tensor_split(torch.tensor([3, 8]))
+    return [len(part) for part in parts], trained(sum(part.mean() for part in parts), net, x)
+
+
+@program
 def running_statistics():
     norms = nn.BatchNorm1d(3), nn.InstanceNorm1d(3, track_running_stats=True)
     net, x = nn.Sequential(nn.Conv1d(2, 3, 1), *norms).double(), points(4, 2, 5)

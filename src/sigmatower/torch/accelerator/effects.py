@@ -279,11 +279,13 @@ def _is_whole(layout: Layout) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex or dtype is torch.bool)
 
 
-def check_indices(effect: Effect, tensors: Sequence[Tensor], numbers: Sequence[float]) -> None:
-    """Raise what the call would for its whole numbers, with stand-ins for its other tensors."""
+def fits_indices(effect: Effect, tensors: Sequence[Tensor], numbers: Sequence[float]) -> bool:
+    """Whether the call's own whole numbers give the effect's shapes. It raises as the call would."""
     layouts = map(layout_of, tensors)
     given = [
         tensor.clone() if _is_whole(layout) else _stand_in(layout._replace(requires_grad=False), i)
         for i, (tensor, layout) in enumerate(zip(tensors, layouts, strict=True))
     ]
-    effect.function(given, numbers)
+    result = effect.function(given, numbers)
+    results = result if effect.container else given[:1] if effect.writes else [result]
+    return [r.shape for r in results] == [layout.shape for layout in effect.layouts]

@@ -64,7 +64,9 @@ def corrected(results: Sequence[Tensor], inputs: Sequence[Tensor], reach: Reach)
     doubts = _Doubts(leaves)
     for result, wanted in zip(found, reach, strict=True):
         if result.grad_fn is not None and doubtful:
-            result.grad_fn.register_prehook(functools.partial(doubts.note, wanted, result.output_nr))
+            result.grad_fn.register_prehook(
+                functools.partial(doubts.note, wanted, result.output_nr)
+            )
     for function, slots in surplus.items():
         function.register_hook(functools.partial(doubts.drop, slots))
     return found

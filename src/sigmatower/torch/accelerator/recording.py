@@ -18,8 +18,8 @@ from sigmatower.torch.accelerator.costs import FEWEST_NUMBERS, never_pays
 from sigmatower.torch.accelerator.effects import (
     Effect,
     Layout,
-    check_indices,
     effect_of,
+    fits_indices,
     layout_of,
     tensors_in,
 )
@@ -153,9 +153,8 @@ def record(func: Callable[..., Any], args: Any, kwargs: dict[str, Any], always: 
                 if type(tensors[effect.same]) is pending_class(kind) and not effect.reads:
                     return tensors[effect.same]
             elif effect and _may_wait(effect, tensors, nodes, always):
-                if effect.indexes:
-                    check_indices(effect, tensors, numbers)
-                return _defer(effect, tensors, layouts, numbers, kind)
+                if not effect.indexes or fits_indices(effect, tensors, numbers):
+                    return _defer(effect, tensors, layouts, numbers, kind)
     if is_ours:
         if func in _WATCHING and (node := known_node(args[0])):
             if func == _GRAD_FN and node.value is None:

@@ -90,6 +90,19 @@ def test_a_fallback_is_tried_again_ever_more_rarely():
     assert 2 <= in_new_thread(run) <= 8
 
 
+def test_a_sampler_that_never_calls_backward_is_left_alone_too():
+    def run():
+        net, recorded = mlp(), 0
+        with accelerate():
+            for _ in range(250):
+                u = net(x := points(300, 2))
+                recorded += type(u) is not torch.Tensor
+                d(u, x, create_graph=False).tolist()
+        return recorded
+
+    assert in_new_thread(run) <= 40
+
+
 def test_a_block_at_each_step_stops_too():
     @accelerate()
     def decorated(net):

@@ -62,6 +62,7 @@ def force(nodes: Iterable[Node], *, is_last: bool = False, reason: str | None = 
 def following(nodes: Iterable[Node]) -> list[Node]:
     """The pending nodes of this step that come from any of these."""
     related, found = set(nodes), []
+    tape.prune()
     for ref in tape.recent:
         node = ref()
         if node and node.call and not related.isdisjoint(node.call.parents):

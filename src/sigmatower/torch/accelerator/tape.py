@@ -232,10 +232,14 @@ class Tape(threading.local):
         finally:
             self.is_replaying = before
 
+    def prune(self) -> None:
+        """Forget the nodes that have gone, as a program may never end a step."""
+        self.recent = [ref for ref in self.recent if ref()]
+
     def end_step(self, keeps_graph: bool = False) -> None:
         """Let go of how the values so far were made; the program may keep some of them for long."""
         if keeps_graph:
-            self.recent = [ref for ref in self.recent if ref()]
+            self.prune()
             return
         for ref in self.recent:
             if (node := ref()) and node.late and node.value is not None:

@@ -13,6 +13,8 @@ from torch._C._autograd import _get_sequence_nr
 
 # The recording may start in the middle of a step, so one step's refusals prove nothing.
 _STRIKES = 2
+# Refusals that count as a step, since a sampler or an evaluation never calls `backward`.
+_LONGEST_STEP = 16
 # Derivatives to let by before the next try. It grows with each try that fails.
 _SHORTEST_WAIT, _MOST_DOUBLINGS = 256, 6
 # Blocks with no pass on jets that stop the recording, and how many a repeated one counts for.
@@ -36,6 +38,7 @@ class Verdicts(threading.local):
         #: Passes on jets so far.
         self.passes = 0
         self._step: dict[int, str | None] = {}
+        self._refusals: Counter[int] = Counter()
         self._strikes: Counter[int] = Counter()
         #: The sizes in which a derivative has ever been taken.
         self._asked: set[int] = set()
@@ -52,18 +55,25 @@ class Verdicts(threading.local):
     def note(self, shape: Size, reason: str | None) -> None:
         """A derivative in points of this shape ran on jets, or did not for this reason."""
         self.passes += reason is None
-        if self._step.get(_size(shape), "") is not None:
-            self._step[_size(shape)] = reason
+        if self._step.get(size := _size(shape), "") is not None:
+            self._step[size] = reason
+            self._refusals[size] += reason is not None
+            if self._refusals[size] == _LONGEST_STEP:
+                del self._refusals[size]
+                self._judge(size, self._step.pop(size))
 
     def end_step(self) -> None:
         for size, reason in self._step.items():
-            if reason is _UNASKED and size in self._asked:
-                continue
-            strikes = self._strikes[size] = 0 if reason is None else self._strikes[size] + 1
-            if reason is not None and not strikes % _STRIKES:
-                wait = _SHORTEST_WAIT * 2 ** min(strikes - _STRIKES, _MOST_DOUBLINGS)
-                self._declined[size] = _Verdict(reason, wait)
+            if reason is not _UNASKED or size not in self._asked:
+                self._judge(size, reason)
         self._step.clear()
+        self._refusals.clear()
+
+    def _judge(self, size: int, reason: str | None) -> None:
+        strikes = self._strikes[size] = 0 if reason is None else self._strikes[size] + 1
+        if reason is not None and not strikes % _STRIKES:
+            wait = _SHORTEST_WAIT * 2 ** min(strikes - _STRIKES, _MOST_DOUBLINGS)
+            self._declined[size] = _Verdict(reason, wait)
 
     def is_declined(self, shape: Size) -> bool:
         return bool(self._declined) and _size(shape) in self._declined

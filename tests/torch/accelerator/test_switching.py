@@ -217,6 +217,17 @@ def test_a_compiled_function_inside_the_block():
     twice(program)
 
 
+def test_the_compiler_is_not_shown_a_pass():
+    def backend(graph, _):
+        calls.extend(node.target for node in graph.graph.nodes)
+        return graph
+
+    net, x, calls = mlp(), points(), []
+    with accelerate(always=True):
+        torch.compile(lambda r: r + 1, backend=backend)(d(net(x), x))
+    assert torch.nn.functional.linear not in calls
+
+
 @pytest.mark.parametrize("find_unused", [False, True])
 def test_distributed_data_parallel(tmp_path, find_unused):
     def program():

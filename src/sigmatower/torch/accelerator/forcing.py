@@ -43,6 +43,7 @@ def as_recorded() -> Iterator[None]:
         yield
 
 
+@torch._disable_dynamo  # a compiled function may be the first to need a number
 def force(nodes: Iterable[Node], *, is_last: bool = False, reason: str | None = None) -> None:
     """Compute these nodes. With a `reason`, their gradients stay on autograd.
 

@@ -276,6 +276,19 @@ def split_at_places_in_a_tensor():
 
 
 @program
+def powers_that_reach_other_weights():
+    net, x, found = mlp(), points(), []
+    for power in 0, 2:
+        u = net(x)
+        seeds, bias = torch.eye(12, dtype=torch.float64), net[-1].bias
+        found += grad(
+            d(u + u**power, x)[:, 0], bias, seeds, is_grads_batched=True, allow_unused=True
+        )
+        found.append(d(x ** (2 - power), x).grad_fn is None)
+    return found
+
+
+@program
 def running_statistics():
     norms = nn.BatchNorm1d(3), nn.InstanceNorm1d(3, track_running_stats=True)
     net, x = nn.Sequential(nn.Conv1d(2, 3, 1), *norms).double(), points(4, 2, 5)

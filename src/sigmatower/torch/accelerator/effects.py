@@ -60,6 +60,8 @@ class Effect:
 
     function: Function
     name: str
+    #: The name and what decides the form of autograd's graph, such as flags and a power of 0 or 1.
+    form: Hashable
     layouts: tuple[Layout, ...]
     #: What holds the results, or None for a bare tensor.
     container: type | None
@@ -245,6 +247,7 @@ def _rehearse(
     return Effect(
         function=_function(pure, args, kwargs) if pure else function,
         name=name,
+        form=(name, *kwargs, *map(_form, (*args, *kwargs.values()))),
         layouts=tuple(map(layout_of, results)),
         container=type(result) if results is result else None,
         same=None if writes else same,
@@ -256,6 +259,12 @@ def _rehearse(
         reads=watcher.reads,
         indexes=any(map(_is_whole, layouts)),
     )
+
+
+def _form(argument: Any) -> Hashable:
+    if isinstance(argument, (int, np.integer, *_NUMBERS)):
+        return argument == 0, argument == 1
+    return argument if isinstance(argument, str | torch.dtype) else None
 
 
 def _stand_in(layout: Layout, place: int) -> Tensor:

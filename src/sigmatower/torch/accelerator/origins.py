@@ -31,7 +31,7 @@ def origin_of(tensor: Tensor, node: Node) -> "Origin | None":
     places = {n: i for i, n in enumerate(sorted([*inputs, *calls], key=by_age))}
     steps: list[Any] = [n.layout.requires_grad for n in places]
     for other, call in calls.items():
-        steps += places[other], call.effect.name if isinstance(call, Call) else call.key
+        steps += places[other], call.effect.form if isinstance(call, Call) else call.key
         steps += map(places.get, call.parents)
     # The key leaves out numbers, and a wrong None would make the program skip a derivative.
     if (key := tuple(steps)) not in _HAVE_ORIGINS:

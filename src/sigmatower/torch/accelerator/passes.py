@@ -174,7 +174,7 @@ class Pass:
         steps: list[Any] = [len(inputs)]
         for node in sorted(self.calls, key=by_age):
             call = self.calls[node]
-            steps.append(call.effect.name if by_name and isinstance(call, Call) else call.key)
+            steps.append(call.effect.form if by_name and isinstance(call, Call) else call.key)
             for parent in call.parents:
                 if parent not in places:
                     places[parent], inputs[parent] = len(places), parent.value

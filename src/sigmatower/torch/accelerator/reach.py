@@ -95,8 +95,8 @@ class _Doubts:
         for slot, i in slots.items():
             if self._tasks.get(i) == task or kept[slot] is None or _any_hook(self._leaves[i]):
                 continue
-            is_direct = self._first_graph in (None, task)
-            if is_direct or (is_plain([kept[slot]], True) and not kept[slot].any()):
+            is_readable = is_plain([kept[slot]], True)  # as a batch of gradients is not
+            if not kept[slot].any() if is_readable else self._first_graph in (None, task):
                 kept[slot] = None
         return tuple(kept)
 

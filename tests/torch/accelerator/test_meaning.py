@@ -289,6 +289,13 @@ def powers_that_reach_other_weights():
 
 
 @program
+def a_number_that_sets_a_shape():
+    x = points(2, 2, 6)
+    images = [nn.functional.interpolate(x.sin(), scale_factor=factor) for factor in (2.0, 3.0)]
+    return [image.shape for image in images], trained(torch.cat(images, 2).sum(), x)
+
+
+@program
 def running_statistics():
     norms = nn.BatchNorm1d(3), nn.InstanceNorm1d(3, track_running_stats=True)
     net, x = nn.Sequential(nn.Conv1d(2, 3, 1), *norms).double(), points(4, 2, 5)

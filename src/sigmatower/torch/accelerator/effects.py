@@ -99,6 +99,8 @@ def effect_of(
     `layouts` are those of the tensors in the arguments.
     """
     facts: list[Any] = [func, torch.get_default_dtype(), *kwargs, *layouts]
+    if kwargs:  # a named number may set a shape, as `scale_factor` does
+        facts += (a for a in kwargs.values() if isinstance(a, _NUMBERS))
     numbers: list[float] = []
     if not _describe((*args, *kwargs.values()) if kwargs else args, facts, numbers):
         return None, numbers

@@ -296,6 +296,14 @@ def a_number_that_sets_a_shape():
 
 
 @program
+def data_that_is_replaced_shares_memory():
+    net, x, y = mlp(), points(), torch.zeros(12, 2, dtype=torch.float64)
+    y.data = g = d(net(x), x, create_graph=False)
+    g.mul_(2)
+    return y
+
+
+@program
 def running_statistics():
     norms = nn.BatchNorm1d(3), nn.InstanceNorm1d(3, track_running_stats=True)
     net, x = nn.Sequential(nn.Conv1d(2, 3, 1), *norms).double(), points(4, 2, 5)

@@ -219,7 +219,7 @@ def _rehearse(
         return None
     given = [_stand_in(layout, i) for i, layout in enumerate(layouts)]
     before = [tensor.detach().clone() for tensor in given]
-    versions = [tensor._version for tensor in given]
+    versions, memories = [tensor._version for tensor in given], list(map(_memory, given))
     function = _function(func, args, kwargs)
     with _Watcher() as watcher:  # type: ignore[no-untyped-call]
         result = function(given, numbers)
@@ -229,6 +229,8 @@ def _rehearse(
     ]
     writes, is_statement = written == [0], result is None
     if written and not (writes and (is_statement or result is given[0])):
+        return None
+    if memories != list(map(_memory, given)):  # as after `x.data = y`
         return None
     results = given[:1] if writes else result if isinstance(result, tuple | list) else [result]
     after = list(map(layout_of, given))

@@ -304,6 +304,13 @@ def data_that_is_replaced_shares_memory():
 
 
 @program
+def torchscript_traces_a_network():
+    net, x = mlp(), points()
+    first, second = torch.jit.trace(net, x), torch.jit.trace(net, 2 * x)
+    return trained(d(first(x) * second(3 * x), x).square().mean(), net, x)
+
+
+@program
 def running_statistics():
     norms = nn.BatchNorm1d(3), nn.InstanceNorm1d(3, track_running_stats=True)
     net, x = nn.Sequential(nn.Conv1d(2, 3, 1), *norms).double(), points(4, 2, 5)

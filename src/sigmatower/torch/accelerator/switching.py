@@ -49,7 +49,7 @@ class _Mode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_dynamo_compiling() or func in _SKIPPED:
+        if torch.compiler.is_dynamo_compiling() or func in _SKIPPED or torch._C._is_tracing():
             return func(*args, **kwargs)
         if types and not all(issubclass(kind, Tensor) for kind in types):
             return NotImplemented  # a wrapper of tensors goes first, so that its own calls are seen
@@ -171,7 +171,8 @@ def _is_innermost() -> bool:
 
 
 def _is_safe() -> bool:
-    return not torch.compiler.is_compiling() and bool(switch.reports) and not tape.is_replaying
+    is_traced = torch.compiler.is_compiling() or torch._C._is_tracing()
+    return not is_traced and bool(switch.reports) and not tape.is_replaying
 
 
 def _turn_if_wanted(*_: Any) -> None:
@@ -273,12 +274,13 @@ def _detour() -> list[Undo]:
 
     new_edge, node_for = graph.GradientEdge.__new__, graph._get_grad_fn_or_grad_acc
     run_backward: Any = Tensor.backward
-    run_script = torch.jit.ScriptFunction.__call__
+    run_script, examples = torch.jit.ScriptFunction.__call__, torch.jit._trace.make_tuple
     return [
         register_optimizer_step_pre_hook(_before_update).remove,
         register_optimizer_step_post_hook(_after_update).remove,
         _replace(Tensor, "backward", functools.wraps(run_backward)(backward)),
         _replace(torch.jit.ScriptFunction, "__call__", call_script),
+        _replace(torch.jit._trace, "make_tuple", lambda inputs: examples(real(inputs))),
         _replace(
             torch.autograd.function._SingleLevelFunction, "apply", classmethod(apply_function)
         ),

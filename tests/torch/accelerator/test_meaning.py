@@ -311,6 +311,12 @@ def torchscript_traces_a_network():
 
 
 @program
+def points_without_numbers():
+    x = torch.empty(12, 2, device="meta", requires_grad=True)
+    return d(x.sin(), x).shape
+
+
+@program
 def running_statistics():
     norms = nn.BatchNorm1d(3), nn.InstanceNorm1d(3, track_running_stats=True)
     net, x = nn.Sequential(nn.Conv1d(2, 3, 1), *norms).double(), points(4, 2, 5)

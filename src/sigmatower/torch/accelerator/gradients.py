@@ -67,8 +67,8 @@ def obstacle(inputs: Sequence[Any], always: bool) -> str | None:
             return "it is taken in weights"
         if x.dtype not in (torch.float32, torch.float64):
             return f"x is {str(x.dtype).removeprefix('torch.')}"
-        if x.is_nested or x.layout is not torch.strided:
-            return "x is nested or sparse"
+        if x.is_nested or x.is_meta or x.layout is not torch.strided:
+            return "x is nested, sparse or on the meta device"
         if not x.ndim:
             return "x is one number, which all points share"
         if not x.numel():

@@ -306,7 +306,10 @@ def data_that_is_replaced_shares_memory():
 @program
 def torchscript_traces_a_network():
     net, x = mlp(), points()
-    first, second = torch.jit.trace(net, x), torch.jit.trace(net, 2 * x)
+    first, second = (
+        torch.jit.trace(net, x),
+        torch.jit.trace(lambda z: z.sin(), 2 * x, check_trace=False),
+    )
     return trained(d(first(x) * second(3 * x), x).square().mean(), net, x)
 
 

@@ -219,13 +219,13 @@ def test_a_compiled_function_inside_the_block():
 
 def test_the_compiler_is_not_shown_a_pass():
     def backend(graph, _):
-        calls.extend(node.target for node in graph.graph.nodes)
+        calls.extend(node.target for node in graph.graph.nodes if node.op.startswith("call"))
         return graph
 
     net, x, calls = mlp(), points(), []
     with accelerate(always=True):
-        torch.compile(lambda r: r + 1, backend=backend)(d(net(x), x))
-    assert torch.nn.functional.linear not in calls
+        torch.compile(torch.nn.Tanh(), backend=backend)(d(net(x), x))
+    assert set(calls) <= {torch.tanh}
 
 
 @pytest.mark.parametrize("find_unused", [False, True])

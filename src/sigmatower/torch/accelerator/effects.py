@@ -293,7 +293,7 @@ def _is_whole(layout: Layout) -> bool:
 
 
 def fits_indices(effect: Effect, tensors: Sequence[Tensor], numbers: Sequence[float]) -> bool:
-    """Whether the call's own whole numbers give the effect's shapes. It raises as the call would."""
+    """Whether the call's whole numbers give the effect's shapes. It raises as the call would."""
     layouts = map(layout_of, tensors)
     given = [
         tensor.clone() if _is_whole(layout) else _stand_in(layout._replace(requires_grad=False), i)

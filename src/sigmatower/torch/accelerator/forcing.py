@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import _disable_current_modes
@@ -43,7 +44,7 @@ def as_recorded() -> Iterator[None]:
         yield
 
 
-@torch._disable_dynamo  # a compiled function may be the first to need a number
+@_disable_dynamo  # a compiled function may be the first to need a number
 def force(nodes: Iterable[Node], *, is_last: bool = False, reason: str | None = None) -> None:
     """Compute these nodes. With a `reason`, their gradients stay on autograd.
 

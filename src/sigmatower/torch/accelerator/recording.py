@@ -152,9 +152,12 @@ def record(func: Callable[..., Any], args: Any, kwargs: dict[str, Any], always: 
             if effect and effect.same is not None:
                 if type(tensors[effect.same]) is pending_class(kind) and not effect.reads:
                     return tensors[effect.same]
-            elif effect and _may_wait(effect, tensors, nodes, always):
-                if not effect.indexes or fits_indices(effect, tensors, numbers):
-                    return _defer(effect, tensors, layouts, numbers, kind)
+            elif (
+                effect
+                and _may_wait(effect, tensors, nodes, always)
+                and (not effect.indexes or fits_indices(effect, tensors, numbers))
+            ):
+                return _defer(effect, tensors, layouts, numbers, kind)
     if is_ours:
         if func in _WATCHING and (node := known_node(args[0])):
             if func == _GRAD_FN and node.value is None:

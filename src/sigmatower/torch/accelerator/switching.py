@@ -263,6 +263,9 @@ def _detour() -> list[Undo]:
             return source(*args, **kwargs)
         return run_script(script, *args, **kwargs)
 
+    def trace(*args: Any, **kwargs: Any) -> Any:
+        return run_trace(*real(args), **real(kwargs))
+
     def backward(tensor: Tensor, *args: Any, **kwargs: Any) -> None:
         """A place to stop, for a program with neither modules nor an optimiser."""
         run_backward(tensor, *args, **kwargs)
@@ -274,13 +277,14 @@ def _detour() -> list[Undo]:
 
     new_edge, node_for = graph.GradientEdge.__new__, graph._get_grad_fn_or_grad_acc
     run_backward: Any = Tensor.backward
-    run_script, examples = torch.jit.ScriptFunction.__call__, torch.jit._trace.make_tuple
+    run_script = torch.jit.ScriptFunction.__call__
+    run_trace: Any = torch.jit._trace._trace_impl
     return [
         register_optimizer_step_pre_hook(_before_update).remove,
         register_optimizer_step_post_hook(_after_update).remove,
         _replace(Tensor, "backward", functools.wraps(run_backward)(backward)),
         _replace(torch.jit.ScriptFunction, "__call__", call_script),
-        _replace(torch.jit._trace, "make_tuple", lambda inputs: examples(real(inputs))),
+        _replace(torch.jit._trace, "_trace_impl", trace),
         _replace(
             torch.autograd.function._SingleLevelFunction, "apply", classmethod(apply_function)
         ),

@@ -320,6 +320,15 @@ def points_without_numbers():
 
 
 @program
+def a_constant_slope_does_not_require_grad():
+    net, x = mlp(), points()
+    line = 2 * x[:, :1] + x[:, 1:]
+    slope = d(line, x)
+    loss = (slope * d(line * net(x), x)).square().mean()
+    return slope.requires_grad, trained(loss, net, x), slope.numpy().tolist()
+
+
+@program
 def running_statistics():
     norms = nn.BatchNorm1d(3), nn.InstanceNorm1d(3, track_running_stats=True)
     net, x = nn.Sequential(nn.Conv1d(2, 3, 1), *norms).double(), points(4, 2, 5)

@@ -11,6 +11,7 @@ from torch.nn import Parameter
 from sigmatower.torch.accelerator.costs import never_pays
 from sigmatower.torch.accelerator.effects import layout_of
 from sigmatower.torch.accelerator.forcing import as_recorded
+from sigmatower.torch.accelerator.origins import has_origin
 from sigmatower.torch.accelerator.passes import Refusal
 from sigmatower.torch.accelerator.pending import handle_for, pending_nodes, real
 from sigmatower.torch.accelerator.reach import upstream
@@ -115,6 +116,8 @@ def _deferred(
         node = Node(layout._replace(requires_grad=create_graph), call)
         node.late = True
         starts = _starts(call) if create_graph else []
+        if starts and call.variables.issuperset(starts) and not has_origin(node):
+            node.layout, call.create_graph, starts = layout, False, []
         values: list[Any] = [start.value for start in starts]
         results.append(handle_for(node, kind, starts, values))
     return tuple(results)

@@ -17,8 +17,8 @@ from sigmatower.torch.accelerator.watching import watch
 _HAVE_ORIGINS: dict[Hashable, bool] = {}
 
 
-def origin_of(tensor: Tensor, node: Node) -> "Origin | None":
-    """None where autograd gives a pending tensor no `grad_fn`, as for a constant slope."""
+def has_origin(node: Node) -> bool:
+    """Whether autograd would give a pending node a `grad_fn`. It gives a constant slope none."""
     calls: dict[Node, Call | Gradient] = {}
     for other in ancestry([node], pending=True):
         assert other.call is not None
@@ -37,9 +37,9 @@ def origin_of(tensor: Tensor, node: Node) -> "Origin | None":
     if (key := tuple(steps)) not in _HAVE_ORIGINS:
         with as_recorded():
             if (values := rehearsal(calls, inputs)) and not values[node].requires_grad:
-                return None
+                return False
         keep(_HAVE_ORIGINS, key, True)
-    return Origin(tensor, node)
+    return True
 
 
 class Origin:

@@ -24,7 +24,7 @@ from sigmatower.torch.accelerator.effects import (
     tensors_in,
 )
 from sigmatower.torch.accelerator.forcing import force
-from sigmatower.torch.accelerator.origins import origin_of
+from sigmatower.torch.accelerator.origins import Origin, has_origin
 from sigmatower.torch.accelerator.pending import (
     Pending,
     exchange,
@@ -161,7 +161,7 @@ def record(func: Callable[..., Any], args: Any, kwargs: dict[str, Any], always: 
     if is_ours:
         if func in _WATCHING and (node := known_node(args[0])):
             if func == _GRAD_FN and node.value is None:
-                return origin_of(args[0], node)
+                return Origin(args[0], node) if has_origin(node) else None
             if func is Tensor.register_hook or not args[0].is_leaf:
                 watch(node, is_exact=func in (Tensor.register_hook, Tensor.retain_grad))
         if any(isinstance(tensor, Pending) for tensor in tensors) or not effect:

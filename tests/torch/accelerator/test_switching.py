@@ -103,6 +103,18 @@ def test_a_sampler_that_never_calls_backward_is_left_alone_too():
     assert in_new_thread(run) <= 40
 
 
+@pytest.mark.parametrize("retain", [False, True])
+def test_steps_that_end_in_grad_stop_it_and_rows_of_a_jacobian_do_not(retain):
+    def run():
+        net = mlp()
+        with accelerate():
+            for _ in range(50):
+                torch.autograd.grad(net(points().detach()).sum(), net[0].bias, retain_graph=retain)
+            return is_recording()
+
+    assert in_new_thread(run) == retain
+
+
 def test_a_block_at_each_step_stops_too():
     @accelerate()
     def decorated(net):

@@ -35,6 +35,8 @@ from sigmatower.torch.accelerator.watching import watch_inner
 
 # Steps and calls with no pass on jets, after which the recording stops.
 _IDLE_STEPS, _IDLE_CALLS = 3, 20_000
+# The calls that a `grad` on autograd counts for if it frees its graph, as a sampler's does.
+_LAST_GRAD_CALLS = 500
 _GRAD = vars(torch._C.TensorBase)["grad"]
 _SKIPPED = DESCRIBING | {_GRAD.__get__, _GRAD.__set__, torch._C._set_grad_enabled}
 _PAUSED = "recording had stopped, since earlier steps gained nothing"
@@ -54,10 +56,14 @@ class _Mode(TorchFunctionMode):
         if types and not all(issubclass(kind, Tensor) for kind in types):
             return NotImplemented  # a wrapper of tensors goes first, so that its own calls are seen
         self.calls += 1
-        if self.calls == _IDLE_CALLS:
+        if self.calls >= _IDLE_CALLS:
             switch.review(_IDLE_STEPS)
         if func is torch.autograd.grad:
-            return gradient(args, kwargs, caller(switch.reports[-1]), self.always)
+            found = gradient(args, kwargs, caller(switch.reports[-1]), self.always)
+            is_kept = kwargs["retain_graph"] or kwargs["create_graph"]
+            if not (is_kept or any(isinstance(g, Pending) for g in found)):
+                self.calls += _LAST_GRAD_CALLS
+            return found
         if func is Tensor.backward or func is torch.autograd.backward:
             if kwargs.get("inputs") is not None:
                 watch_inner(tree_leaves(kwargs["inputs"]))

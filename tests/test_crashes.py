@@ -160,7 +160,7 @@ def test_a_processor_with_no_fused_multiply_add_keeps_its_digits():
 
 def test_the_largest_kernels_run_on_a_small_stack():
     survives("""
-        import threading, torch, sigmatower as st
+        import platform, threading, torch, sigmatower as st
         from concurrent.futures import ThreadPoolExecutor
         from sigmatower.torch import derivatives
         def step():
@@ -174,7 +174,8 @@ def test_the_largest_kernels_run_on_a_small_stack():
             theirs = f.fastpath(net[0](x), 16) * w.square().sum() ** 8
             return [(y, *torch.autograd.grad(y.sum(), w)) for y in (ours, theirs)]
         torch.manual_seed(0)
-        threading.stack_size(512 * 1024)
+        # On Arm, LLVM itself takes 507 KiB to compile even an empty module.
+        threading.stack_size((1024 if platform.machine() in ("aarch64", "arm64") else 512) * 1024)
         torch.testing.assert_close(*ThreadPoolExecutor(1).submit(step).result())
     """)
 

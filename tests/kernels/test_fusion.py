@@ -262,7 +262,8 @@ def test_saved_memory_is_reused_only_once_its_graph_is_gone():
 
 def test_the_last_layer_carries_only_the_channels_that_are_read():
     net, x = mlp(3, 10, 10, 1), points(20, 3)
-    graph = [laplacian(net, x).grad_fn]
+    result = laplacian(net, x)  # in older torch, only this keeps the node's saved tensors
+    graph = [result.grad_fn]
     while not (found := fused.recorded(graph[-1])):
         graph.append(graph[-1].next_functions[0][0])
     chain = found[0]

@@ -96,6 +96,7 @@ def test_a_last_layer_that_starts_tiny_grows():
     for _ in range(30):
         optimiser.step(lambda: net(x) - (3 * x).cos())
     assert (net(x) - (3 * x).cos()).abs().max() < 1e-6
+    assert all((state["unit"] == 1).all() for state in optimiser.state.values())
 
 
 @pytest.mark.parametrize("option", ["lr", "weight_decay"])

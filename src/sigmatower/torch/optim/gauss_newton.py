@@ -6,6 +6,7 @@ bring the step back to the floor. Anderson's mixing of the corrections makes the
 """
 
 import copy
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -82,18 +83,23 @@ def _search(objective: Objective, system: System, start: Tensor) -> _Found:
     return best
 
 
+def _is_matrix(p: Tensor) -> bool:
+    return p.ndim > 1 and p.numel() > 1
+
+
 def _units(sensitivities: Tensor, weights: Weights, values: Tensor) -> Tensor:
     """1, except for a coefficient such as a modulus in pascals, which would otherwise never move.
 
     Its value and the length of its column of J must both point to another unit. A layer's matrix
-    gets none, since one that starts tiny must be free to grow.
+    and the bias after it get none, since what starts tiny there must be free to grow.
     """
     lengths, sizes = sensitivities.sqrt(), values.double().abs()
     effects = lengths * sizes
     balanced = effects.where(effects > 0, math.nan).nanmedian() / lengths
     units = sizes.clamp(balanced.clamp(max=1), balanced.clamp(min=1))
     loose = weights.flatten(
-        torch.full_like(p, p.ndim < 2 or p.numel() == 1) for p in weights.params
+        torch.full_like(p, not (_is_matrix(p) or (_is_matrix(last) and p.shape == last.shape[:1])))
+        for last, p in itertools.pairwise([weights.params[0], *weights.params])
     )
     return units.where((loose * effects > 0) & (units.log().abs() > math.log(_ORDINARY)), 1)
 
